@@ -1,0 +1,34 @@
+"""Remove adversarial patches from images and video, and audit models and defences."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from patchwash import attacks, certify
+    from patchwash.audit.run import run_audit
+    from patchwash.clean.cleaner import Cleaner
+    from patchwash.errors import PatchwashError
+    from patchwash.models.load import load_classifier
+
+__version__ = "0.1.0"
+__all__ = ["Cleaner", "PatchwashError", "attacks", "certify", "load_classifier", "run_audit"]
+
+# Names resolve on first use, so that importing the package loads no heavy library.
+_HOMES = {
+    "Cleaner": "clean.cleaner",
+    "PatchwashError": "errors",
+    "load_classifier": "models.load",
+    "run_audit": "audit.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"patchwash.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"patchwash.{name}")
+    raise AttributeError(f"module 'patchwash' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Defences crossed with attacks: running, metrics, sanity checks and the report."""

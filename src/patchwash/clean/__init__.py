@@ -1,0 +1,1 @@
+"""Locators, fillers and the Cleaner that joins them."""

@@ -1,0 +1,60 @@
+"""The paper's formula, (1 - mask) * image + mask * fill, at a cost that follows the mask's size."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchwash.clean.fillers import Filler
+from patchwash.images import as_float, white_level
+
+_BAND_PIXELS = 250_000
+
+
+def resurface(images: Tensor, mask: Tensor, filler: Filler, out: Tensor) -> None:
+    """Write the masked parts of the result into `out`, which may be `images` itself."""
+    height, width = images.shape[2:]
+    step = max(1, round(math.sqrt(height * width) / filler.working_side))
+    rows, columns = (slice(min(step // 2, side - 1), None, step) for side in (height, width))
+    coarse = filler(as_float(images[:, :, rows, columns]), mask[:, :, rows, columns].bool())
+    if step > 1:
+        coarse = functional.pad(coarse, (1, 2, 1, 2), mode="replicate")
+    for rows, columns in _masked_boxes(mask):
+        box = (..., rows, columns)
+        fill = _enlarge(coarse, rows, columns, step) if step > 1 else coarse[box]
+        if mask.dtype == torch.bool:
+            out[box] = torch.where(mask[box], _like(fill, images), images[box])
+        else:
+            blend = torch.lerp(as_float(images[box]), fill, mask[box].to(fill.dtype))
+            out[box] = _like(blend, images)
+
+
+def _masked_boxes(mask: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Boxes that hold all of the mask, each small enough to stay in the processor's cache."""
+    height, width = mask.shape[2:]
+    band = max(1, _BAND_PIXELS // width) if mask.is_cpu else height
+    for top in range(0, height, band):
+        touched = mask[:, 0, top : top + band].bool().view(torch.uint8).amax(0)
+        rows, columns = (touched.amax(dim).nonzero() for dim in (1, 0))
+        if len(rows):
+            yield (
+                slice(top + int(rows[0]), top + int(rows[-1]) + 1),
+                slice(int(columns[0]), int(columns[-1]) + 1),
+            )
+
+
+def _enlarge(padded: Tensor, rows: slice, columns: slice, step: int) -> Tensor:
+    """One box of a fill enlarged `step` times, from that fill with a margin of cells around it."""
+    cells = [slice(span.start // step, (span.stop - 1) // step + 3) for span in (rows, columns)]
+    large = functional.interpolate(padded[(..., *cells)], scale_factor=step, mode="bilinear")
+    for dim, span in ((2, rows), (3, columns)):
+        large = large.narrow(dim, step + span.start % step, span.stop - span.start)
+    return large
+
+
+def _like(values: Tensor, images: Tensor) -> Tensor:
+    if not images.is_floating_point():
+        values = (values * white_level(images.dtype)).round_()
+    return values.to(images.dtype)

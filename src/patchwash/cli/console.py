@@ -1,0 +1,41 @@
+"""Progress and errors, on standard error. Users' text is never read as markup."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def printable(text: str) -> str:
+    """One line without control characters, which a file name could aim at the terminal."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+
+
+def print_note(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def print_error(message: str) -> None:
+    print_note(f"error: {message}")
+
+
+@contextmanager
+def progress_bar(label: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """Yield `update(done, total=None, label=None)`."""
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        redirect_stdout=sys.stdout.isatty(),
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task(label, total=total)
+
+        def update(done: float, total: float | None = None, label: str | None = None) -> None:
+            bar.update(task, completed=done, total=total, description=label and printable(label))
+
+        yield update

@@ -1,0 +1,44 @@
+"""The `patchwash` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from patchwash import __version__
+from patchwash.cli import train
+from patchwash.cli.console import print_error
+from patchwash.errors import PatchwashError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(train.app, name="train")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"patchwash {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Remove adversarial patches from images and video, and audit models and defences."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="patchwash")
+    except (PatchwashError, OSError) as error:
+        print_error(str(error))
+        sys.exit(1)

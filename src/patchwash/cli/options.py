@@ -1,0 +1,42 @@
+"""Options that several commands share, so that they agree."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from patchwash.clean.choices import FILLERS, METHODS
+from patchwash.errors import PatchwashError
+
+Method = Annotated[str, typer.Option(help=f"How to find patches: {', '.join(METHODS)}.")]
+Filler = Annotated[
+    str | None,
+    typer.Option(help=f"How to paint over them: {', '.join(FILLERS)}. LGS defaults to black."),
+]
+Block = Annotated[
+    int | None, typer.Option(help="TVR's block in pixels; by default 1/8 of the short side.")
+]
+FillerWeights = Annotated[
+    Path | None, typer.Option(help="The generator's weights, from `train inpainter`.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
+Seed = Annotated[int, typer.Option(min=0, help="Fixes every random choice.")]
+Model = Annotated[
+    str,
+    typer.Option(
+        help="timm/NAME, torchvision/NAME, a Hugging Face name, module:attribute, "
+        "file.py:attribute or file.onnx."
+    ),
+]
+Data = Annotated[
+    Path, typer.Option(help="Class folders, a folder with labels.csv, or MNIST-style IDX files.")
+]
+Limit = Annotated[int | None, typer.Option(min=1, help="Use at most this many images.")]
+
+
+def check_output(path: Path, overwrite: bool) -> None:
+    """Refuse before the work starts, not after it."""
+    if path.is_dir():
+        raise PatchwashError(f"{path} is a folder: name a file")
+    if path.exists() and not overwrite:
+        raise PatchwashError(f"{path} exists: pass --overwrite to replace it")

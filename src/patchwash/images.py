@@ -1,0 +1,76 @@
+"""The image convention: a float tensor, N x C x H x W, in [0, 1]."""
+
+import torch
+from torch import Tensor
+
+from patchwash.errors import PatchwashError
+
+_RANGE_SLACK = 1e-3
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def check_images(images: Tensor) -> None:
+    """Refuse anything but a batch of grey or RGB images, naming the likely mix-up."""
+    if not isinstance(images, Tensor):
+        raise PatchwashError(
+            f"images must be a float tensor in [0, 1], not {type(images).__name__}: "
+            "convert with torchvision's ToTensor first"
+        )
+    if not images.is_floating_point():
+        raise PatchwashError(
+            f"images must be float in [0, 1], not {images.dtype}: divide 0..255 values by 255"
+        )
+    shape = tuple(images.shape)
+    if images.ndim != 4:
+        raise PatchwashError(f"images must be N x C x H x W, not {shape}")
+    if shape[1] not in (1, 3):
+        if shape[3] in (1, 3, 4):
+            raise PatchwashError(
+                f"images of shape {shape} look channels-last (N x H x W x C): "
+                "permute them to N x C x H x W"
+            )
+        raise PatchwashError(f"images must have 1 or 3 channels (N x C x H x W), not {shape}")
+    if 0 in shape[2:]:
+        raise PatchwashError(f"images of shape {shape} have no pixels")
+    if len(images):
+        _check_range(images.detach())
+
+
+def _check_range(images: Tensor) -> None:
+    low, high = images.amin().item(), images.amax().item()
+    slack = max(_RANGE_SLACK, torch.finfo(images.dtype).eps)
+    if low >= -slack and high <= 1 + slack:
+        return
+    if not images.isfinite().all():
+        raise PatchwashError("images hold NaN or infinite pixels")
+    if low >= 0 and high > 2:
+        advice = "they look like 0..255 values, so divide by 255"
+    elif low < -0.5 or high > 1.5:
+        advice = "they look normalised, and normalisation belongs inside the model"
+    else:
+        advice = "clamp them if resizing overshot, and normalise inside the model"
+    raise PatchwashError(f"images must lie in [0, 1] but span [{low:.3g}, {high:.3g}]: {advice}")
+
+
+def white_level(dtype: torch.dtype) -> int:
+    """The value of white: 1 for floats, the largest integer for decoded 8 or 16-bit pixels."""
+    return 1 if dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def as_float(images: Tensor) -> Tensor:
+    """Images or decoded pixels in [0, 1], in at least single precision."""
+    if images.is_floating_point():
+        return images.to(torch.promote_types(images.dtype, torch.float32))
+    return images.float().div_(white_level(images.dtype))
+
+
+def round_to_8_bits(images: Tensor) -> Tensor:
+    """What saving as an 8-bit file and loading again would give."""
+    return (as_float(images).clamp(0, 1) * 255).round().div(255).to(images.dtype)
+
+
+def to_grey(images: Tensor) -> Tensor:
+    if images.shape[-3] == 1:
+        return images
+    red, green, blue = images.split(1, -3)
+    return (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])

@@ -1,0 +1,1 @@
+"""Models by name, and safe ways to run them."""

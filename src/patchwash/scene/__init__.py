@@ -1,0 +1,1 @@
+"""Warps, colour and camera effects."""

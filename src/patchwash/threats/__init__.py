@@ -1,0 +1,1 @@
+"""What an attacker may change, and how it reaches the picture."""

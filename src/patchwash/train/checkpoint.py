@@ -1,0 +1,56 @@
+"""Checkpoints that let a stopped training run go on where it was."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn, optim
+
+from patchwash.data.tensor_file import load_tensors, save_tensors
+from patchwash.errors import PatchwashError
+
+_KIND = "a training checkpoint"
+
+
+class Checkpoint:
+    """The networks and optimisers of one recipe, stored beside its output file."""
+
+    def __init__(
+        self,
+        output: Path,
+        recipe: dict[str, Any],
+        networks: nn.Module,
+        optimizers: list[optim.Optimizer],
+    ) -> None:
+        self.path = output.with_name(f"{output.name}.checkpoint")
+        self.recipe, self.networks, self.optimizers = recipe, networks, optimizers
+
+    def save(self, step: int) -> None:
+        tensors = {f"net/{name}": value for name, value in self.networks.state_dict().items()}
+        for number, optimizer in enumerate(self.optimizers):
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
+        save_tensors(self.path, _KIND, tensors, {"step": step, "recipe": self.recipe})
+
+    def restore(self) -> int:
+        """Load the stored state, if there is one, and return the number of finished steps."""
+        if not self.path.exists():
+            return 0
+        tensors, info = load_tensors(self.path, _KIND)
+        if info["recipe"] != self.recipe:
+            raise PatchwashError(
+                f"{self.path} belongs to a run with other settings ({info['recipe']}): "
+                "repeat those, or delete it to start afresh"
+            )
+        weights = {}
+        states: list[dict[int, dict[str, Any]]] = [{} for _ in self.optimizers]
+        for key, value in tensors.items():
+            owner, _, name = key.partition("/")
+            if owner == "net":
+                weights[name] = value
+            else:
+                index, _, name = name.partition("/")
+                states[int(owner)].setdefault(int(index), {})[name] = value
+        self.networks.load_state_dict(weights)
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        return int(info["step"])

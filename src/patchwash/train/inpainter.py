@@ -1,0 +1,145 @@
+"""Train the generator filler with the TVR paper's reconstruction and adversarial losses."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchwash.clean.generator import GeneratorFiller
+from patchwash.data.pictures import find_pictures, read_rgb
+from patchwash.errors import PatchwashError, check_at_least
+from patchwash.images import as_float
+from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.train.checkpoint import Checkpoint
+from patchwash.train.holes import random_holes
+
+_PHOTO_SIDE = 256
+_CROP = 128
+_CACHED_PHOTOS = 4000
+_LEARNING_RATE = 1e-3
+_CRITIC_LEARNING_RATE = 2e-4
+_PIXEL_WEIGHT = 4.0
+_ADVERSARIAL_WEIGHT = 0.01
+_CHECKPOINT_SECONDS = 60
+
+
+def train_inpainter(
+    data: Path,
+    output: Path,
+    *,
+    steps: int,
+    batch_size: int,
+    features: str | None,
+    seed: int,
+    on_step: Callable[[int], None],
+) -> None:
+    """Train on the photos under `data`. Repeating a stopped call resumes it.
+
+    Reconstruction is measured on pixels and, unless `features` is None, on that timm model's
+    feature maps, since the fill is meant for a model's eyes.
+    """
+    check_at_least(1, steps=steps, batch_size=batch_size)
+    photos = find_pictures(data)
+    if not photos:
+        raise PatchwashError(f"found no photos in {data}")
+    recipe = {"photos": len(photos), "steps": steps, "batch_size": batch_size}
+    recipe |= {"features": features, "seed": seed}
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        filler, critic = _new_filler(), _new_critic()
+        feature_loss = _FeatureLoss(features) if features else None
+    networks = nn.ModuleDict({"filler": filler, "critic": critic})
+    networks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    filler_optimizer = torch.optim.Adam(filler.parameters(), betas=(0.9, 0.99))
+    critic_optimizer = torch.optim.Adam(critic.parameters(), _CRITIC_LEARNING_RATE, (0.5, 0.99))
+    checkpoint = Checkpoint(output, recipe, networks, [filler_optimizer, critic_optimizer])
+    read = lru_cache(_CACHED_PHOTOS)(lambda index: _read_small(photos[index]))
+    fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
+
+    saved_at = -math.inf  # the first save comes early, to find an unwritable output at once
+    for step in range(checkpoint.restore(), steps):
+        generator = torch.Generator().manual_seed(hash((seed, step)))
+        chosen = torch.randint(len(photos), (batch_size,), generator=generator).tolist()
+        clean = torch.stack([_random_crop(read(index), generator) for index in chosen])
+        holes = random_holes(batch_size, _CROP, generator)
+        with fast:
+            filled = torch.where(holes, filler(clean, holes), clean)
+            # The paper's equation 2 names the masked image as the target; it means the clean one.
+            loss = _PIXEL_WEIGHT * functional.mse_loss(filled, clean)
+            if feature_loss:
+                loss = loss + feature_loss(filled, clean)
+            as_fake, as_real = critic(filled - 0.5), critic(clean - 0.5)
+            loss = loss + _ADVERSARIAL_WEIGHT * functional.softplus(-as_fake).mean()
+            critic_loss = (functional.softplus(as_fake) + functional.softplus(-as_real)).mean()
+        warm_up, decay = min(1, (step + 1) / 100), min(1, 2 * (1 - step / steps))
+        filler_optimizer.param_groups[0]["lr"] = _LEARNING_RATE * warm_up * decay
+        networks.zero_grad()
+        critic_loss.backward(inputs=list(critic.parameters()), retain_graph=True)
+        loss.backward(inputs=list(filler.parameters()))
+        nn.utils.clip_grad_norm_(filler.parameters(), 1)
+        filler_optimizer.step()
+        critic_optimizer.step()
+        if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+            checkpoint.save(step + 1)
+            saved_at = time.monotonic()
+        on_step(step + 1)
+    filler.save(output, recipe)
+    checkpoint.path.unlink(missing_ok=True)
+
+
+def _new_filler() -> GeneratorFiller:
+    filler = GeneratorFiller()
+    for layer in [*filler.encoder, *filler.decoder]:
+        nn.init.kaiming_normal_(layer.get_parameter("weight"), 0.2)
+    nn.init.zeros_(filler.to_pixels.weight)  # training starts from the pyramid fill
+    return filler
+
+
+def _new_critic() -> nn.Module:
+    layers: list[nn.Module] = []
+    for fine, coarse in pairwise((3, 16, 32, 64)):
+        layers += [nn.Conv2d(fine, coarse, 4, 2, 1), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, nn.Conv2d(64, 1, 3, padding=1))
+
+
+class _FeatureLoss:
+    """Squared distance between a frozen model's feature maps, relative to their spread."""
+
+    def __init__(self, name: str) -> None:
+        self.model = timm.create_model(name, pretrained=True, features_only=True)
+        self.model.eval().requires_grad_(False)
+        self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        config = timm.data.resolve_model_data_config(self.model)
+        self.mean, self.std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
+
+    def __call__(self, filled: Tensor, clean: Tensor) -> Tensor:
+        pairs = zip(self._maps(filled), self._maps(clean), strict=True)
+        return torch.stack([functional.mse_loss(a, b) / b.float().var() for a, b in pairs]).mean()
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        return self.model((images - self.mean) / self.std)[-3:]
+
+
+def _read_small(path: Path) -> Tensor:
+    photo = as_float(torch.from_numpy(np.ascontiguousarray(read_rgb(path))).permute(2, 0, 1))
+    size = [round(side * _PHOTO_SIDE / min(photo.shape[1:])) for side in photo.shape[1:]]
+    photo = functional.interpolate(photo[None], size, mode="bilinear", antialias=True)[0]
+    return photo.mul(255).round().byte()
+
+
+def _random_crop(photo: Tensor, generator: torch.Generator) -> Tensor:
+    zoom, down, across, flip = torch.rand(4, generator=generator).tolist()
+    side = round(_CROP * (0.8 + 0.7 * zoom))
+    top, left = int(down * (photo.shape[1] - side)), int(across * (photo.shape[2] - side))
+    crop = as_float(photo[None, :, top : top + side, left : left + side])
+    crop = functional.interpolate(crop, _CROP, mode="bilinear", antialias=True)[0]
+    return crop.flip(2) if flip < 0.5 else crop
