@@ -1,0 +1,104 @@
+"""Image classifiers of transformers, by name or from a folder."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from patchwash.data.preprocess import Fit, Preprocess
+from patchwash.errors import PatchwashError
+from patchwash.models.classifier import Classifier
+from patchwash.models.zoo import describe_timm
+
+_FITS: tuple[Fit, ...] = ("cover", "squash")
+
+
+class _ToBGR(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.flip(1)
+
+
+def load_hugging_face(name: str) -> Classifier:
+    try:
+        import transformers
+    except ImportError as error:
+        raise PatchwashError(
+            f"{name} needs transformers: pip install 'patchwash[transformers]'"
+        ) from error
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, keywords: bar(*args, **{**keywords, "disable": True})
+    )
+    try:
+        net, report = transformers.AutoModelForImageClassification.from_pretrained(
+            name,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
+    if missing := sorted(report["missing_keys"]):
+        raise PatchwashError(
+            f"{name} is not a trained image classifier: it has no weights for {missing[0]}"
+        )
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    names = [str(net.config.id2label[index]) for index in range(net.config.num_labels)]
+    class_names = None if names[0] == "LABEL_0" else names
+    if net.config.model_type == "timm_wrapper":
+        return describe_timm(net.timm_model, name, net.config.pretrained_cfg, class_names)
+    return _describe(net, name, processor, class_names)
+
+
+def _describe(net: Any, name: str, processor: Any, class_names: list[str] | None) -> Classifier:
+    """Processors read the same settings in different ways, so watch what this one does."""
+    channels = getattr(net.config, "num_channels", 3)
+
+    def process(pixels: np.ndarray) -> Tensor:
+        picture = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
+        return processor(picture, return_tensors="pt")["pixel_values"][0]
+
+    noise = np.random.default_rng(0).integers(0, 256, (97, 131, 3), np.uint8)
+    black, white = (process(np.full_like(noise, level))[:, :1, :1] for level in (0, 255))
+    wanted = (process(noise) - black) / (white - black)
+    flipped = getattr(processor, "do_flip_channel_order", False)
+    wanted = wanted.flip(0) if flipped else wanted
+    for preprocess in _candidates(processor, wanted):
+        if (preprocess(noise) - wanted).abs().max() < 2.5 / 255:
+            break
+    else:
+        raise PatchwashError(
+            f"cannot reproduce the preprocessing of {name} ({type(processor).__name__}): "
+            "wrap the model in a module of your own, and name it as file.py:attribute"
+        )
+    if flipped:
+        net, black, white = nn.Sequential(_ToBGR(), net), black.flip(0), white.flip(0)
+    return Classifier(
+        net,
+        name=name,
+        preprocess=preprocess,
+        class_names=class_names,
+        mean=(black / (black - white)).flatten().tolist(),
+        std=(1 / (white - black)).flatten().tolist(),
+        fixed_size=preprocess.size if hasattr(getattr(net, "config", 0), "image_size") else None,
+        channels=channels,
+    )
+
+
+def _candidates(processor: Any, wanted: Tensor) -> Iterator[Preprocess]:
+    channels, height, width = wanted.shape
+    size = dict(processor.size)
+    box = [size.get(side) or size.get("shortest_edge") or height for side in ("height", "width")]
+    for share, fit in product((1, getattr(processor, "crop_pct", None) or 1, 224 / 256), _FITS):
+        yield Preprocess(
+            (height, width),
+            resize=(int(box[0] / share), int(box[1] / share)),
+            fit=fit,
+            interpolation=Image.Resampling(processor.resample).name.lower(),
+            channels=channels,
+            like_transformers=True,
+        )

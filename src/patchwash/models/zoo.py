@@ -1,0 +1,97 @@
+"""Pretrained models of timm and torchvision."""
+
+import difflib
+import io
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from typing import Any
+
+from torch import nn
+
+from patchwash.data.class_labels import imagenet_classes
+from patchwash.data.preprocess import Preprocess
+from patchwash.errors import PatchwashError
+from patchwash.models.classifier import Classifier
+
+TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+
+
+def load_timm(name: str) -> Classifier:
+    import timm
+
+    short = name.removeprefix("timm/")
+    known = timm.list_pretrained()
+    if not name.startswith(TIMM_SOURCES):
+        if short not in known and short not in timm.list_models(pretrained=False):
+            raise _unknown("timm", short, known)
+        if not timm.is_model_pretrained(short):
+            raise PatchwashError(f"timm has no trained weights for {short!r}")
+    net = timm.create_model(short, pretrained=True)
+    return describe_timm(net, name, net.pretrained_cfg, None)
+
+
+def describe_timm(
+    net: nn.Module, name: str, settings: Any, class_names: list[str] | None
+) -> Classifier:
+    from timm.data import resolve_data_config
+
+    count = getattr(net, "num_classes", 0)
+    if not count:
+        raise PatchwashError(f"{name} gives features, not classes: choose a fine-tuned variant")
+    config = resolve_data_config(pretrained_cfg=settings)
+    channels, height, width = config["input_size"]
+    preprocess = Preprocess(
+        (height, width),
+        resize=(int(height / config["crop_pct"]), int(width / config["crop_pct"])),
+        fit=config["crop_mode"] if config["crop_mode"] in ("squash", "border") else "cover",
+        interpolation=config["interpolation"],
+        channels=channels,
+        border=tuple(round(255 * value) for value in config["mean"]),
+    )
+    names = class_names or settings.get("label_names") or imagenet_classes(count).values()
+    if isinstance(names, dict):
+        names = [names.get(str(index), index) for index in range(count)]
+    return Classifier(
+        net,
+        name=name,
+        preprocess=preprocess,
+        class_names=[str(each) for each in names] or None,
+        mean=config["mean"],
+        std=config["std"],
+        fixed_size=preprocess.size if settings.get("fixed_input_size") else None,
+        channels=channels,
+    )
+
+
+def load_torchvision(name: str) -> Classifier:
+    """`torchvision/resnet50` has the default weights; `torchvision/resnet50.IMAGENET1K_V1` those."""
+    from torchvision import models
+
+    architecture, _, tag = name.removeprefix("torchvision/").partition(".")
+    if architecture not in (known := models.list_models(models)):
+        raise _unknown("torchvision", architecture, known)
+    choices = models.get_model_weights(architecture).__members__
+    weights = choices.get(tag.upper() or "DEFAULT")
+    if weights is None:
+        raise PatchwashError(f"{architecture} has no weights {tag!r}: choose {', '.join(choices)}")
+    with redirect_stdout(io.StringIO()):  # torch.hub announces each download
+        net = models.get_model(architecture, weights=weights, progress=False)
+    rule = weights.transforms()
+    (side,), (resized,) = rule.crop_size, rule.resize_size
+    preprocess = Preprocess((side, side), (resized, resized), "cover", rule.interpolation.value)
+    return Classifier(
+        net,
+        name=name,
+        preprocess=preprocess,
+        class_names=list(weights.meta["categories"]),
+        mean=rule.mean,
+        std=rule.std,
+        fixed_size=preprocess.size if architecture.startswith(("vit_", "maxvit_")) else None,
+        channels=3,
+    )
+
+
+def _unknown(library: str, name: str, known: Iterable[str]) -> PatchwashError:
+    close = difflib.get_close_matches(name, list(known), 3, 0.5)
+    advice = f"did you mean {' or '.join(close)}?" if close else "see --help for the forms of name"
+    return PatchwashError(f"{library} has no classifier {name!r}: {advice}")
