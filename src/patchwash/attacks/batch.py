@@ -1,0 +1,60 @@
+"""Images with their labels, checked once."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from patchwash.errors import PatchwashError
+from patchwash.images import check_images
+
+Classes = int | list[int] | Tensor
+
+_CPU_PIXELS = 8 * 224 * 224  # larger passes are slower per image: activations leave the cache
+_GPU_PIXELS = 64 * 224 * 224
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor
+    labels: Tensor
+    targets: Tensor | None = None
+
+    @classmethod
+    def checked(cls, images: Tensor, labels: Classes, target: Classes | None) -> "Batch":
+        check_images(images)
+        if not len(images):
+            raise PatchwashError("there are no images to attack")
+        targets = None if target is None else _as_classes("target", target, images)
+        return cls(images.detach(), _as_classes("labels", labels, images), targets)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: Tensor) -> "Batch":
+        targets = None if self.targets is None else self.targets[rows]
+        return Batch(self.images[rows], self.labels[rows], targets)
+
+    def rows(self) -> Tensor:
+        return torch.arange(len(self), device=self.images.device)
+
+    def check_classes(self, count: int) -> None:
+        for name, classes in (("labels", self.labels), ("target", self.targets)):
+            if classes is not None and not 0 <= classes.min() <= classes.max() < count:
+                stray = classes.min() if classes.min() < 0 else classes.max()
+                raise PatchwashError(f"{name}: the model has classes 0..{count - 1}, not {stray}")
+
+
+def pass_size(images: Tensor) -> int:
+    """How many such images to send through a model at once."""
+    return max(1, (_CPU_PIXELS if images.is_cpu else _GPU_PIXELS) // images[0, 0].numel())
+
+
+def _as_classes(name: str, values: Classes, images: Tensor) -> Tensor:
+    classes = torch.as_tensor(values, device=images.device)
+    if classes.is_floating_point() or classes.shape not in ((), (len(images),)):
+        raise PatchwashError(
+            f"{name} must be whole class numbers, one for each of the {len(images)} images, "
+            f"not {classes.dtype} of shape {tuple(classes.shape)}"
+        )
+    return classes.long().expand(len(images)).clone()

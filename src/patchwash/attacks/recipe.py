@@ -1,0 +1,92 @@
+"""The settings that all patch attacks share. A saved patch carries them."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from torch import Tensor, nn
+
+from patchwash.attacks.descent import Descent
+from patchwash.attacks.goals import AllOf, Fool, Goal, Hide
+from patchwash.attacks.victim import Through, Victim
+from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.scene.camera import Camera
+from patchwash.scene.pose import Pose
+from patchwash.scene.printing import PRINTABLE_COLOURS
+from patchwash.threats.patches import Patches, make_outline
+
+_STEP = 0.1
+_STEALTHY_STEP = 0.03  # large steps are themselves the noise that a cleaner looks for
+
+
+@dataclass(frozen=True)
+class PatchRecipe:
+    """See docs/attacks.md for each setting."""
+
+    patch_size: int = 50
+    patches: int = 1
+    shape: str | Tensor = "square"
+    smooth: float = 1.0
+    pose: Pose | None = None
+    camera: Camera | None = None
+    tv_weight: float = 0.0
+    print_weight: float = 0.0
+    palette: tuple[tuple[float, ...], ...] = PRINTABLE_COLOURS
+    defense: nn.Module | None = None
+    stealth: float = 0.0
+    through: Through | None = None
+    step_size: float | None = None
+    bfloat16: bool = True
+
+    @classmethod
+    def of(cls, **options: Any) -> "PatchRecipe":
+        for name in options:
+            check_choice("option", name, [field.name for field in fields(cls)])
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        check_at_least(1, smooth=self.smooth)
+        check_at_least(0, tv_weight=self.tv_weight, print_weight=self.print_weight)
+        check_at_least(0, stealth=self.stealth, step_size=self.step_size or 0)
+        check_choice("through", self.through or "bpda", ("gradient", "bpda", "bypass"))
+
+    def threat(self, default_pose: Pose) -> Patches:
+        return Patches(
+            make_outline(self.shape, self.patch_size, self.patches),
+            self.patches,
+            self.pose or default_pose,
+            self.camera,
+            self.smooth,
+            self.tv_weight,
+            self.print_weight,
+            self.palette,
+        )
+
+    def descent(
+        self,
+        victim: Victim,
+        threat: Patches,
+        steps: int,
+        on_step: Callable[[int], None] | None = None,
+    ) -> Descent:
+        check_at_least(0, steps=steps)
+        goal: Goal = Fool()
+        if self.stealth:
+            score = getattr(victim.defense, "score", None)
+            if score is None:
+                raise PatchwashError("stealth needs a defence with a score to hide from")
+            goal = AllOf(((1.0, goal), (self.stealth, Hide(score))))
+        # A patch that hides reaches the model unchanged, so it is trained on that picture.
+        through = self.through or ("bypass" if self.stealth else "bpda")
+        step_size = self.step_size or (_STEALTHY_STEP if self.stealth else _STEP)
+        return Descent(victim, threat, goal, steps, step_size, through, on_step)
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as JSON. A free shape is stored as the patch's alpha."""
+        described = {field.name: getattr(self, field.name) for field in fields(self)}
+        described["shape"] = self.shape if isinstance(self.shape, str) else "free"
+        described["pose"] = self.pose and asdict(self.pose)
+        described["camera"] = self.camera and asdict(self.camera)
+        described["palette"] = self.palette if self.print_weight else None
+        del described["defense"]
+        return described

@@ -1,0 +1,122 @@
+"""The pipeline under attack: the real one to judge with, and a quicker one to search with."""
+
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.goals import Fool, Outcome
+from patchwash.clean.cleaner import Cleaner
+from patchwash.errors import PatchwashError
+from patchwash.models.frozen import frozen
+from patchwash.models.search import Forward, in_own_precision, search_copy
+
+#: How a search treats the defence: its own gradient, the identity in its place (BPDA), or absent.
+Through = Literal["gradient", "bpda", "bypass"]
+
+
+class Victim:
+    """One model or an ensemble, behind an optional defence that maps images to images."""
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        defense: nn.Module | None = None,
+        bfloat16: bool = True,
+    ) -> None:
+        self.given = [model] if isinstance(model, nn.Module) else list(model)
+        if not self.given or not all(isinstance(each, nn.Module) for each in self.given):
+            raise PatchwashError("the model must be an nn.Module, or a list of them")
+        self.models = self.given
+        if defense is None and type(model) is nn.Sequential and isinstance(model[0], Cleaner):
+            defense, self.models = model[0], [nn.Sequential(*list(model)[1:])]
+        self.defense, self.bfloat16 = defense, bfloat16
+        self.returns_probabilities = False
+        self._searched: list[Forward] = []
+
+    @classmethod
+    def of(cls, model: "Model", defense: nn.Module | None, bfloat16: bool = True) -> "Victim":
+        return model if isinstance(model, Victim) else cls(model, defense, bfloat16)
+
+    def behind(self, defense: nn.Module | None) -> "Victim":
+        """The same models with another defence, sharing their search copies."""
+        other = Victim(self.models, defense, self.bfloat16)
+        other._searched = self._searched
+        return other
+
+    @contextmanager
+    def session(self, seed: int, device: torch.device) -> Iterator[torch.Generator]:
+        """Run an attack whatever mode the caller is in, and put everything back afterwards."""
+        with ExitStack() as stack:
+            for module in [*self.given, *([self.defense] if self.defense is not None else [])]:
+                stack.enter_context(frozen(module))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+            # Randomised models and defences draw from the global generators.
+            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            torch.default_generator.manual_seed(seed + 1)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(seed + 1)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield torch.Generator().manual_seed(seed)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """The real pipeline's answer, models x N x classes."""
+        models = [in_own_precision(model) for model in self.models]
+        parts = images.split(pass_size(images))
+        return torch.cat([self._run(models, self.defend(part)) for part in parts], 1)
+
+    def judge(self, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss and the success of attacked images, on the real pipeline."""
+        logits = self.logits(images.to(batch.images.dtype))
+        batch.check_classes(logits.shape[2])
+        return Fool().assess(Outcome(images, images[:, :1], logits, batch.labels, batch.targets))
+
+    def search_logits(self, images: Tensor, through: Through) -> Tensor:
+        if not self._searched:
+            self._searched += [search_copy(m, images[:1], self.bfloat16) for m in self.models]
+        if self.defense is not None and through == "gradient":
+            images = self.defend(images)
+        elif self.defense is not None and through == "bpda":
+            defended = self.defend(images.detach()).detach()
+            stand_in = nn.functional.interpolate(images, defended.shape[2:], mode="bilinear")
+            images = defended + (stand_in - stand_in.detach())
+        return self._run(self._searched, images)
+
+    def defend(self, images: Tensor) -> Tensor:
+        return images if self.defense is None else in_own_precision(self.defense)(images)
+
+    def _run(self, models: list[Forward], images: Tensor) -> Tensor:
+        outputs = [self._as_logits(model(images), len(images)) for model in models]
+        if len({output.shape for output in outputs}) > 1:
+            raise PatchwashError("the models of an ensemble must have the same classes")
+        return torch.stack(outputs)
+
+    def _as_logits(self, output: Tensor, count: int) -> Tensor:
+        if output.ndim != 2 or len(output) != count or output.shape[1] < 2:
+            raise PatchwashError(
+                f"the model must return N x classes logits with at least two classes, "
+                f"not {tuple(output.shape)}"
+            )
+        if not (output.min() >= 0 and ((output.sum(1) - 1).abs() < 0.02).all()):
+            return output
+        if not self.returns_probabilities:
+            self.returns_probabilities = True
+            warnings.warn(
+                "the model returns probabilities, not logits: attacking their logarithm",
+                stacklevel=2,
+            )
+        return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+
+
+Model = nn.Module | Sequence[nn.Module] | Victim

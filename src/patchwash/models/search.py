@@ -1,0 +1,68 @@
+"""A quicker stand-in for a model, to search with. Results are judged on the model itself."""
+
+import copy
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchwash.models.fold import fold_batch_norm
+from patchwash.models.hardware import has_fast_bfloat16
+
+Forward = Callable[[Tensor], Tensor]
+
+_LEAST_AGREEMENT = 0.8  # cosine between the stand-in's gradient and the model's
+
+
+def in_own_precision(model: nn.Module) -> Forward:
+    """The model, taking images of any float type and giving at least single precision."""
+    tensors = chain(model.parameters(), model.buffers())
+    dtype = next((each.dtype for each in tensors if each.is_floating_point()), None)
+
+    def forward(images: Tensor) -> Tensor:
+        output = model(images.to(dtype or images.dtype))
+        return output.to(torch.promote_types(output.dtype, torch.float32))
+
+    return forward
+
+
+def search_copy(model: nn.Module, sample: Tensor, bfloat16: bool = True) -> Forward:
+    """The quickest copy whose gradient on `sample` agrees with the model's, or else the model."""
+    exact = in_own_precision(model)
+    try:
+        expected = _probe_gradient(exact, sample)
+        for candidate in _copies(model, bfloat16 and has_fast_bfloat16(sample.device)):
+            if _agrees(candidate, sample, expected):
+                return candidate
+    except Exception:  # models may refuse to be copied or have no gradient, in any way
+        pass
+    return exact
+
+
+def _copies(model: nn.Module, bfloat16: bool) -> Iterator[Forward]:
+    folded = fold_batch_norm(model)
+    if bfloat16:
+        yield _laid_out(copy.deepcopy(folded), torch.bfloat16)
+    yield _laid_out(folded, torch.float32)
+
+
+def _laid_out(model: nn.Module, dtype: torch.dtype) -> Forward:
+    model.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return lambda images: model(images.to(dtype, memory_format=torch.channels_last)).float()
+
+
+def _agrees(candidate: Forward, sample: Tensor, expected: Tensor) -> bool:
+    try:
+        gradient = _probe_gradient(candidate, sample)
+    except RuntimeError:  # an operation without this type or layout
+        return False
+    return bool(functional.cosine_similarity(gradient, expected, 0, 1e-30) > _LEAST_AGREEMENT)
+
+
+def _probe_gradient(forward: Forward, sample: Tensor) -> Tensor:
+    images = sample.detach().clone().requires_grad_()
+    output = forward(images)
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return torch.autograd.grad(output, images, direction.to(output))[0].flatten().double()

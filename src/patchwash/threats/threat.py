@@ -1,0 +1,46 @@
+"""What every threat provides."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Attacked(NamedTuple):
+    images: Tensor
+    mask: Tensor  #: N x 1 x H x W, above 0 where the attacker reached
+
+
+class Threat(ABC):
+    """What an attacker may change, as parameters with one row per image or one row for all.
+
+    Whatever is random in `apply` comes from `draws`, so that a scene can be repeated exactly.
+    Expectation over transformation is a new draw at every step.
+    """
+
+    #: How many uniform numbers fix one scene.
+    draw_size: int
+
+    def draw(self, count: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        return torch.rand(count, self.draw_size, generator=generator).to(device)
+
+    @abstractmethod
+    def init(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        """Starting parameters, one row for each of these images."""
+
+    @abstractmethod
+    def project(self, parameters: Tensor, images: Tensor) -> Tensor:
+        """The nearest parameters inside the budget."""
+
+    @abstractmethod
+    def apply(self, parameters: Tensor, images: Tensor, truth: Tensor, draws: Tensor) -> Attacked:
+        """The attacked images and the true mask."""
+
+    def finish(self, parameters: Tensor) -> Tensor:
+        """The parameters as they would be stored. Success is judged on these."""
+        return parameters
+
+    def penalty(self, parameters: Tensor, images: Tensor, draws: Tensor) -> Tensor | float:
+        """A loss per row that does not depend on the model, such as printability."""
+        return 0.0
