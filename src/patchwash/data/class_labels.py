@@ -62,7 +62,7 @@ class _Classes:
 
     @cached_property
     def imagenet(self) -> dict[str, int]:
-        """The output for each WordNet id, unless the model's own names say that it is not ImageNet's."""
+        """The output for each WordNet id, unless the model's own names are not ImageNet's."""
         shift = int(self.count == 1001)  # TensorFlow's models begin with "background"
         classes = imagenet_classes(self.count - shift)
         pairs = zip(self.names[shift:], classes.values(), strict=False)

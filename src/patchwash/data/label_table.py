@@ -57,11 +57,11 @@ def list_table(path: Path) -> Listing:
 
 def _split(text: str, delimiter: str) -> Rows:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = {
-        reader.line_num: {column: cell.strip() for column, cell in enumerate(row) if cell.strip()}
-        for row in reader
-    }
-    return {line: row for line, row in rows.items() if row}
+    rows = {}
+    for row in reader:
+        if cells := {column: cell.strip() for column, cell in enumerate(row) if cell.strip()}:
+            rows[reader.line_num] = cells
+    return rows
 
 
 def _plausibility(rows: Rows) -> tuple[int, int, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from patchwash.data.preprocess import Fit, Preprocess
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
-from patchwash.models.zoo import describe_timm
+from patchwash.models.zoo import load_timm
 
 _FITS: tuple[Fit, ...] = ("cover", "squash")
 
@@ -29,6 +30,9 @@ def load_hugging_face(name: str) -> Classifier:
         raise PatchwashError(
             f"{name} needs transformers: pip install 'patchwash[transformers]'"
         ) from error
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type == "timm_wrapper":
+        return load_timm(f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}")
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, keywords: bar(*args, **{**keywords, "disable": True})
     )
@@ -48,10 +52,7 @@ def load_hugging_face(name: str) -> Classifier:
         )
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     names = [str(net.config.id2label[index]) for index in range(net.config.num_labels)]
-    class_names = None if names[0] == "LABEL_0" else names
-    if net.config.model_type == "timm_wrapper":
-        return describe_timm(net.timm_model, name, net.config.pretrained_cfg, class_names)
-    return _describe(net, name, processor, class_names)
+    return _describe(net, name, processor, None if names[0] == "LABEL_0" else names)
 
 
 def _describe(net: Any, name: str, processor: Any, class_names: list[str] | None) -> Classifier:
@@ -75,6 +76,7 @@ def _describe(net: Any, name: str, processor: Any, class_names: list[str] | None
             f"cannot reproduce the preprocessing of {name} ({type(processor).__name__}): "
             "wrap the model in a module of your own, and name it as file.py:attribute"
         )
+    fixed_size = preprocess.size if hasattr(net.config, "image_size") else None
     if flipped:
         net, black, white = nn.Sequential(_ToBGR(), net), black.flip(0), white.flip(0)
     return Classifier(
@@ -84,7 +86,7 @@ def _describe(net: Any, name: str, processor: Any, class_names: list[str] | None
         class_names=class_names,
         mean=(black / (black - white)).flatten().tolist(),
         std=(1 / (white - black)).flatten().tolist(),
-        fixed_size=preprocess.size if hasattr(getattr(net, "config", 0), "image_size") else None,
+        fixed_size=fixed_size,
         channels=channels,
     )
 

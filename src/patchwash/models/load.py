@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 from patchwash.errors import PatchwashError
@@ -27,9 +27,8 @@ def load_classifier(name: str | Path) -> Classifier:
     name = str(name)
     path = Path(name).expanduser()
     ending = path.suffix.lower()
-    if not name.startswith(TIMM_SOURCES) and ending != ".onnx" and not path.exists():
-        if re.search(r":[^/\\]*$", name):
-            return as_classifier(load_attribute(name), name)
+    if re.search(r":[^/\\]*$", name) and not name.startswith(TIMM_SOURCES) and not path.exists():
+        return as_classifier(load_attribute(name), name)
     if ending == ".py":
         raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
     if ending in _WEIGHT_FILES:
@@ -56,11 +55,9 @@ def _quiet() -> Iterator[None]:
     from huggingface_hub import utils
 
     disabled = logging.root.manager.disable
-    bars_were_off = utils.are_progress_bars_disabled()
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            with nullcontext() if bars_were_off else utils.disable_progress_bars():
-                yield
+        with warnings.catch_warnings(action="ignore"), utils.disable_progress_bars():
+            yield
     finally:
         logging.disable(disabled)

@@ -27,12 +27,10 @@ def load_timm(name: str) -> Classifier:
         if not timm.is_model_pretrained(short):
             raise PatchwashError(f"timm has no trained weights for {short!r}")
     net = timm.create_model(short, pretrained=True)
-    return describe_timm(net, name, net.pretrained_cfg, None)
+    return describe_timm(net, name, net.pretrained_cfg)
 
 
-def describe_timm(
-    net: nn.Module, name: str, settings: Any, class_names: list[str] | None
-) -> Classifier:
+def describe_timm(net: nn.Module, name: str, settings: Any) -> Classifier:
     from timm.data import resolve_data_config
 
     count = getattr(net, "num_classes", 0)
@@ -48,9 +46,10 @@ def describe_timm(
         channels=channels,
         border=tuple(round(255 * value) for value in config["mean"]),
     )
-    names = class_names or settings.get("label_names") or imagenet_classes(count).values()
+    names = settings.get("label_names") or imagenet_classes(count).values()
     if isinstance(names, dict):
         names = [names.get(str(index), index) for index in range(count)]
+    fixed = settings.get("fixed_input_size") or hasattr(net, "patch_embed")
     return Classifier(
         net,
         name=name,
@@ -58,13 +57,13 @@ def describe_timm(
         class_names=[str(each) for each in names] or None,
         mean=config["mean"],
         std=config["std"],
-        fixed_size=preprocess.size if settings.get("fixed_input_size") else None,
+        fixed_size=preprocess.size if fixed else None,
         channels=channels,
     )
 
 
 def load_torchvision(name: str) -> Classifier:
-    """`torchvision/resnet50` has the default weights; `torchvision/resnet50.IMAGENET1K_V1` those."""
+    """`torchvision/resnet50` for the default weights, or `torchvision/resnet50.IMAGENET1K_V1`."""
     from torchvision import models
 
     architecture, _, tag = name.removeprefix("torchvision/").partition(".")
@@ -75,6 +74,8 @@ def load_torchvision(name: str) -> Classifier:
     if weights is None:
         raise PatchwashError(f"{architecture} has no weights {tag!r}: choose {', '.join(choices)}")
     with redirect_stdout(io.StringIO()):  # torch.hub announces each download
+        # The builder would unpickle anything, so first make sure that the file is only tensors.
+        weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
         net = models.get_model(architecture, weights=weights, progress=False)
     rule = weights.transforms()
     (side,), (resized,) = rule.crop_size, rule.resize_size
