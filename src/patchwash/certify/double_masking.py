@@ -1,0 +1,211 @@
+"""PatchCleanser: Xiang, Mahloujifar and Mittal, USENIX Security 2022."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, combinations, islice
+
+import torch
+from torch import Tensor, nn
+
+from patchwash.certify.certificate import Certificate, votes
+from patchwash.certify.masks import MaskSet, color_for, mask_grid, paint
+from patchwash.certify.passes import MaskedPasses, agree, run_model
+from patchwash.errors import PatchwashError, check_at_least
+from patchwash.images import check_images
+from patchwash.models.frozen import frozen
+
+MEAN_COLOR = (0.485, 0.456, 0.406)
+_MASKS_PER_SIDE = {1: 6, 2: 4}
+_MOST_PASSES = 100_000
+
+
+class _Rounds:
+    """Both rounds of masking on the loaded image. No set of masks runs twice."""
+
+    def __init__(self, passes: MaskedPasses, masks: list[MaskSet], batch_size: int) -> None:
+        self._passes, self._masks, self._batch_size = passes, masks, batch_size
+        starts = range(0, len(masks), batch_size)
+        self.logits = torch.cat([passes(masks[at : at + batch_size]) for at in starts])
+        self.votes: list[int] = votes(self.logits).tolist()
+        self._seen = dict(zip(masks, self.votes, strict=True))
+
+    def deciding_mask(self) -> int:
+        """The first dissenter that survives every second mask, or else one of the majority."""
+        majority = max(sorted(set(self.votes)), key=self.votes.count)
+        for first, label in enumerate(self.votes):
+            if label != majority:
+                seconds = self._margins(label).argsort().tolist()
+                if self._all_vote(label, ((first, second) for second in seconds)):
+                    return first
+        return self.votes.index(majority)
+
+    def certifies(self, label: int) -> bool:
+        if set(self.votes) != {label}:
+            return False
+        pairs = torch.combinations(torch.arange(len(self._masks)))
+        order = self._margins(label)[pairs].sum(1).argsort()
+        return self._all_vote(label, pairs[order].tolist())
+
+    def _margins(self, label: int) -> Tensor:
+        """How safe the label is under each mask. The least safe go first, to fail early."""
+        rivals = self.logits.float().cpu().clone()
+        own = rivals[:, label].clone()
+        rivals[:, label] = -torch.inf
+        return own - rivals.amax(1)
+
+    def _all_vote(self, label: int, pairs: Iterable[Sequence[int]]) -> bool:
+        sets = dict.fromkeys(tuple(sorted({*self._masks[a], *self._masks[b]})) for a, b in pairs)
+        if any(self._seen.get(masks, label) != label for masks in sets):
+            return False
+        waiting = (masks for masks in sets if masks not in self._seen)
+        size = 1
+        while batch := list(islice(waiting, size := min(2 * size, self._batch_size))):
+            found = votes(self._passes(batch)).tolist()
+            self._seen.update(zip(batch, found, strict=True))
+            if set(found) != {label}:
+                return False
+        return True
+
+
+class PatchCleanser(nn.Module):
+    """A classifier behind double masking, against one or two upright square patches.
+
+    `masks_per_side` defaults to 6 for one patch and 4 for two. `mask_color` is RGB or a grey level.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        patch_size: int = 32,
+        *,
+        mask_color: float | Sequence[float] = MEAN_COLOR,
+        masks_per_side: int | None = None,
+        patches: int = 1,
+        batch_size: int = 16,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise PatchwashError(f"the model must be an nn.Module, not {type(model).__name__}")
+        if patches not in _MASKS_PER_SIDE:
+            raise PatchwashError(f"patches must be 1 or 2, not {patches}")
+        side = _MASKS_PER_SIDE[patches] if masks_per_side is None else masks_per_side
+        counts = {"patch_size": patch_size, "masks_per_side": side, "batch_size": batch_size}
+        for name, value in counts.items():
+            if not hasattr(value, "__index__"):
+                raise PatchwashError(f"{name} must be a whole number, not {value!r}")
+        check_at_least(1, **counts)
+        side, patches = int(side), int(patches)
+        passes = sum(math.comb(side**2, n) for n in range(patches, 2 * patches + 1))
+        if passes > _MOST_PASSES:
+            raise PatchwashError(
+                f"{side} masks a side need {passes:,} passes an image, "
+                f"and the limit is {_MOST_PASSES:,}: use fewer masks"
+            )
+        color = torch.as_tensor(mask_color, dtype=torch.float64).flatten().tolist()
+        if len(color) not in (1, 3) or not all(0 <= level <= 1 for level in color):
+            raise PatchwashError(f"mask_color must be 1 or 3 values in [0, 1], not {mask_color}")
+        self.model, self.patch_size, self.mask_color = model, patch_size, tuple(color)
+        self.masks_per_side, self.patches, self.batch_size = side, patches, batch_size
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The logits, and the gradient, of the masked pass that decides each prediction."""
+        inputs, grid, color, masks = self._prepare(images)
+        with self._own_precision(inputs):
+            if not len(inputs):
+                return self.model(inputs).to(images.device)
+            decided, chosen = [], []
+            with _no_gradients():
+                for rounds in self._rounds(inputs, grid, color, masks):
+                    index = rounds.deciding_mask()
+                    decided.append(rounds.logits[index])
+                    chosen.append(masks[index])
+            logits = torch.stack(decided)
+            if inputs.requires_grad and torch.is_grad_enabled():
+                masked = [paint(x, grid, [m], color) for x, m in zip(inputs, chosen, strict=True)]
+                live = run_model(self.model, torch.cat(masked))
+                # Only the gradient is taken: in another batch, a near tie may round the other way.
+                logits = logits + (live - live.detach()).nan_to_num()
+        return logits.to(images.device)
+
+    def certify(self, images: Tensor, labels: Tensor | Sequence[int]) -> Certificate:
+        """Predict, and certify each image whose true label survives every pair of masks."""
+        inputs, grid, color, masks = self._prepare(images)
+        labels = torch.as_tensor(labels)
+        if labels.shape != (len(images),) or (len(labels) and labels.is_floating_point()):
+            raise PatchwashError(
+                f"labels must be {len(images)} class indices, one per image, "
+                f"not {labels.dtype} of shape {tuple(labels.shape)}"
+            )
+        prediction, certified = [], []
+        if len(images):
+            with self._own_precision(inputs), _no_gradients():
+                self._check_fit(inputs[:1].detach(), labels.tolist())
+                every = self._rounds(inputs, grid, color, masks)
+                for rounds, label in zip(every, labels.tolist(), strict=True):
+                    prediction.append(rounds.votes[rounds.deciding_mask()])
+                    certified.append(rounds.certifies(label))
+        return Certificate(
+            torch.tensor(prediction, dtype=torch.long, device=images.device),
+            torch.tensor(certified, dtype=torch.bool, device=images.device),
+        )
+
+    def _prepare(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, list[MaskSet]]:
+        """The images as the model takes them, the grid, its colour and the first round's masks."""
+        check_images(images)
+        weights = chain(self.model.parameters(), self.model.buffers())
+        inputs = images.to(next((w for w in weights if w.is_floating_point()), images))
+        grid = mask_grid(images.shape[2], images.shape[3], self.patch_size, self.masks_per_side)
+        masks = list(combinations(range(len(grid)), min(self.patches, len(grid))))
+        return inputs, grid.to(inputs.device), color_for(inputs, self.mask_color), masks
+
+    @contextmanager
+    def _own_precision(self, inputs: Tensor) -> Iterator[None]:
+        with frozen(self.model), torch.autocast(inputs.device.type, enabled=False):
+            yield
+
+    def _rounds(
+        self, inputs: Tensor, grid: Tensor, color: Tensor, masks: list[MaskSet]
+    ) -> Iterator[_Rounds]:
+        passes = MaskedPasses(self.model, grid, color, 2 * self.patches)
+        for image in inputs.detach():
+            passes.load(image)
+            yield _Rounds(passes, masks, self.batch_size)
+
+    def _check_fit(self, image: Tensor, labels: list[int]) -> None:
+        logits, again = (run_model(self.model, image.clone()) for _ in range(2))
+        if not agree(logits, again):
+            raise PatchwashError("the model is random even in eval mode, so no certificate holds")
+        classes = logits.shape[1]
+        if wrong := [label for label in labels if not 0 <= label < classes]:
+            raise PatchwashError(f"label {wrong[0]} is not one of the model's {classes} classes")
+
+
+@contextmanager
+def _no_gradients() -> Iterator[None]:
+    # Inference mode hides the changes in place that sharing features has to notice.
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def patch_cleanser(
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor | Sequence[int],
+    patch_size: int = 32,
+    mask_color: float | Sequence[float] = MEAN_COLOR,
+    *,
+    masks_per_side: int | None = None,
+    patches: int = 1,
+    batch_size: int = 16,
+) -> Certificate:
+    """PatchCleanser's prediction and certificate for each image. See `PatchCleanser`."""
+    defense = PatchCleanser(
+        model,
+        patch_size,
+        mask_color=mask_color,
+        masks_per_side=masks_per_side,
+        patches=patches,
+        batch_size=batch_size,
+    )
+    return defense.certify(images, labels)
