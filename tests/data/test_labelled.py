@@ -100,6 +100,7 @@ def test_mixed_sizes_get_imagenets_rule(tmp_path):
     [
         "file,label\na.png,3\nsub/b.png,1\n",
         "a.png,3\nsub/b.png,1",
+        "a.png,3.00E+00\nsub/b.png,1.000000000000000000e+00",
         "\ufeffLabel;File Name\r\n3.0;a.png\r\n;\r\n1,0;sub\\b.png\r\n",
         "sep=;\nMy photos, May;;\n\n;file;class\n;a.png;3\n;./sub/b.png;1\nMade by me\n",
         "image\tcategory\na.png\tFish\nsub/b.png\tsea lion, seal\n",
@@ -126,6 +127,8 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text):
         ("a.png,1\nx/b.png,", "line 2: 'x/b.png' has no label"),
         ("a.png,1\n,2", "line 2: the file name is blank"),
         ("a.png,1.5", "line 1: label '1.5' is not"),
+        ("a.png,1,000", "cannot tell which column"),
+        ("a.png;1,000", "label '1,000' is not"),
         ("a.png,-1", "unlabelled"),
         ("a.png,954", "classes 0..3: the model may be for another"),
         ("a.png,1,2", "cannot tell which column"),

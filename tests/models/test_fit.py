@@ -132,9 +132,8 @@ def test_wrong_labels_are_diagnosed(relabel, cause):
 )
 def test_wrong_input_is_diagnosed(change, cause):
     torch.manual_seed(0)
-    images = torch.rand(100, 3, 8, 8)
+    images = torch.rand(100, 3, 8, 8).triu(1)
     images[:, 1] = 0.5  # or BGR would still be right by its green
-    images.diagonal(dim1=2, dim2=3).fill_(0.5)
     with pytest.raises(PatchwashError, match=cause):
         load_data_for(Nearest(change(images)), (images, torch.arange(100)))
 
@@ -143,6 +142,12 @@ def test_missing_normalisation_is_diagnosed():
     images = torch.linspace(0, 1, 100).view(-1, 1, 1, 1)
     with pytest.raises(PatchwashError, match="expect normalised"):
         load_data_for(Nearest((images - 0.1307) / 0.3081), (images, torch.arange(100)))
+
+
+def test_a_bare_network_without_its_normalisation_is_noticed(shared_data):
+    with pytest.warns(UserWarning, match="once they are normalised"):
+        net = load_classifier("timm/resnet18.tv_in1k").net
+        load_data_for(net, shared_data / "photos-eval")
 
 
 @pytest.mark.parametrize(

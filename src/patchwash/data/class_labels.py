@@ -4,12 +4,13 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
+from decimal import Decimal
 from functools import cache, cached_property
 
 from patchwash.data.listing import Listing
 from patchwash.errors import PatchwashError
 
-_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:[.,]0*)?")
+_NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d*|,0{1,2})?([eE]\+\d\d)?")
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 _NUMBER_PREFIX = re.compile(r"^\d+[\W_]+")
 
@@ -47,8 +48,11 @@ def resolve_labels(listing: Listing, class_names: list[str] | None, class_count:
 
 
 def _as_number(label: str) -> int | None:
-    match = _WHOLE_NUMBER.fullmatch(label.strip())
-    return int(match[1]) if match else None
+    if not _NUMBER.fullmatch(label.strip()):
+        return None
+    number = Decimal(label.replace(",", "."))
+    rounded = int(number.as_tuple().exponent) > 0  # as 1.23E+03 is
+    return None if rounded or number != int(number) else int(number)
 
 
 def _plain(name: str) -> str:

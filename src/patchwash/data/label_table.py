@@ -93,7 +93,7 @@ def _find_body(path: Path, rows: Rows) -> tuple[dict[int, str], Rows, int]:
         counts = Counter(column for _, column in named)
         columns = [column for column, count in counts.items() if count == max(counts.values())]
         first = next(line for line, column in named if column in columns)
-        # A row that is headed as labels wins over a row of units or a mistyped first entry.
+        # Known headings win, or a mistyped first entry would pass for the header.
         above = [line for line in wide if line < first]
         top = max([line for line in above if _label_columns(wide[line])] or above, default=0)
         header = wide.get(top, {})

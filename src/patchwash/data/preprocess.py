@@ -44,7 +44,7 @@ class Preprocess:
         resample = Image.Resampling[self.interpolation.upper()]
         if pixels.dtype != np.uint8:  # Pillow has deep pixels only in single planes
             planes = [Image.fromarray(pixels[..., c] / np.float32(65535)) for c in range(3)]
-            deep = np.stack([plane.resize((width, height), resample) for plane in planes])
+            deep = np.stack([np.array(p.resize((width, height), resample)) for p in planes])
             image = torch.from_numpy(deep).clamp_(0, 1)
             return to_grey(image) if self.channels == 1 else image
         picture = Image.fromarray(pixels).convert("L" if self.channels == 1 else "RGB")

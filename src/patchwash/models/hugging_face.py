@@ -30,7 +30,15 @@ def load_hugging_face(name: str) -> Classifier:
         raise PatchwashError(
             f"{name} needs transformers: pip install 'patchwash[transformers]'"
         ) from error
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        if Path(name).is_dir():
+            raise
+        raise PatchwashError(
+            f"{name} is not a folder, and cannot be downloaded from Hugging Face: "
+            "check the name, your connection and your access to it"
+        ) from error
     if config.model_type == "timm_wrapper":
         return load_timm(f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}")
     hook = transformers.logging.set_tqdm_hook(
