@@ -1,25 +1,15 @@
 """Find picture files, and read them as a model should see them."""
 
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
+from patchwash.data.formats.picture import Picture
+from patchwash.data.kinds import HEAD_BYTES, PICTURES, kind_of_content
 from patchwash.errors import PatchwashError
 
-PICTURE_ENDINGS = {
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".avif",
-    ".heic",
-    ".heif",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-}
+PICTURE_ENDINGS = {ending for endings in PICTURES.values() for ending in endings}
 
 
 def find_pictures(folder: Path) -> list[Path]:
@@ -27,10 +17,28 @@ def find_pictures(folder: Path) -> list[Path]:
     return sorted(p for p in folder.rglob("[!.]*") if p.suffix.lower() in PICTURE_ENDINGS)
 
 
+def open_picture(data: bytes) -> Picture:
+    kind = kind_of_content(data[:HEAD_BYTES])
+    if kind not in PICTURES:
+        raise PatchwashError("not a supported picture")
+    # Codecs are slow to import, and one is optional, so each loads when its first file comes.
+    return getattr(import_module(f"patchwash.data.formats.{kind}"), kind.title())(data)
+
+
 def read_rgb(path: Path) -> np.ndarray:
     """The first frame, upright, as H x W x 3 of uint8, or uint16 for deeper files."""
     try:
-        with Image.open(path) as image:
-            return np.array(ImageOps.exif_transpose(image).convert("RGB"))
-    except OSError as error:
-        raise PatchwashError(f"cannot read {path}: {error}") from error
+        pixels = next(open_picture(Path(path).read_bytes()).frames()).pixels()
+    except Exception as error:  # each decoder has errors of its own
+        raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
+    return pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
+
+
+def describe_failure(error: Exception) -> str:
+    """The cause, in one line, of whatever a damaged file made a decoder raise."""
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+    if isinstance(error, PatchwashError | OSError):
+        return cause
+    return f"damaged or unsupported data ({cause or type(error).__name__})"

@@ -1,0 +1,195 @@
+"""Edit a video's frames in constant memory, and keep everything else about it."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import av
+import numpy as np
+from av.stream import Disposition
+from av.video.reformatter import VideoReformatter
+
+from patchwash.data.formats.boxes import check_boxes
+from patchwash.data.frame import TRUNCATED, Frame, as_stored, check_size
+from patchwash.data.video_writer import VideoWriter, display_matrix
+from patchwash.errors import PatchwashError
+
+_DEMUXERS = {"webm": "matroska", "vob": "mpeg"}
+# The signs of a display matrix's four rotating entries, as an EXIF orientation.
+_ORIENTATIONS: dict[tuple[int, ...], int] = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+class Moment(NamedTuple):
+    seconds: float  #: when the frame is shown
+    progress: float  #: the share of the file that has been read
+
+
+def edit_video(
+    source: Path, kind: str, target: Path, edit: Callable[[Frame, Moment], None]
+) -> None:
+    """Call `edit` once for each frame, in order. If it paints none, the file is copied."""
+    editor = _Editor(edit)
+    with _open(source, kind) as reader:
+        for number, decoded in enumerate(reader.read()):
+            if (edited := editor(decoded, reader.progress())) is not decoded:
+                first = number
+                break
+        else:
+            shutil.copyfile(source, target)
+            return
+    with (
+        _open(source, kind) as reader,
+        closing(VideoWriter(target, kind, reader.stream, decoded)) as writer,
+    ):
+        for number, decoded in enumerate(reader.read(writer.copy)):
+            if number >= first:
+                decoded = edited if number == first else editor(decoded, reader.progress())
+            writer.write(decoded)
+        writer.finish()
+
+
+@contextmanager
+def _open(path: Path, kind: str) -> Iterator["_Reader"]:
+    with path.open("rb") as file:
+        _check_whole(file, kind)
+        file.seek(0)
+        # A named demuxer and no protocol: FFmpeg can follow no playlist, link or address.
+        with av.open(
+            file,
+            "r",
+            format=_DEMUXERS.get(kind, kind),
+            container_options={"protocol_whitelist": "none"},
+            metadata_errors="replace",
+        ) as container:
+            yield _Reader(container, file, kind)
+
+
+class _Reader:
+    def __init__(self, container: Any, file: BinaryIO, kind: str) -> None:
+        videos = [
+            s for s in container.streams.video if not s.disposition & Disposition.attached_pic
+        ]
+        if len(videos) != 1:
+            raise PatchwashError(f"it has {len(videos)} video streams, and must have one")
+        self.container, self.stream, self.kind = container, videos[0], kind
+        if self.stream.codec_context is None:
+            raise PatchwashError("there is no decoder for its video")
+        check_size(self.stream.width, self.stream.height)
+        self.stream.thread_type = "AUTO"
+        self.size, self.position = os.fstat(file.fileno()).st_size, 0
+
+    def progress(self) -> float:
+        return self.position / self.size
+
+    def read(self, other: Callable[[av.Packet], None] | None = None) -> Iterator[av.VideoFrame]:
+        """The frames in order, each with its time. Other streams' packets go to `other`."""
+        step = max(1, round(1 / ((self.stream.guessed_rate or 25) * self.stream.time_base)))
+        slots: deque[int] = deque()  # AVI stores no times but the order of its slots
+        last = None
+        for packet in self.container.demux():
+            if packet.stream is not self.stream:
+                if other and packet.size:
+                    other(packet)
+                continue
+            self.position = packet.pos or self.position
+            if self.kind == "avi" and packet.size:
+                slots.append(packet.dts)
+            for frame in packet.decode():
+                if packet.is_corrupt or frame.is_corrupt:
+                    raise PatchwashError("its video is damaged or truncated")
+                pts = slots.popleft() if slots else frame.pts
+                if pts is None:
+                    pts = 0 if last is None else last + step
+                frame.pts = last = pts
+                frame.time_base = self.stream.time_base
+                yield frame
+        if last is None:
+            raise PatchwashError("no frame of its video can be decoded")
+
+
+class _Editor:
+    """Shows `edit` a frame as RGB, and returns the decoded frame itself unless it was painted."""
+
+    def __init__(self, edit: Callable[[Frame, Moment], None]) -> None:
+        self.edit = edit
+        self.to_rgb, self.from_rgb = VideoReformatter(), VideoReformatter()
+
+    def __call__(self, decoded: av.VideoFrame, progress: float) -> av.VideoFrame:
+        check_size(decoded.width, decoded.height)
+        components = decoded.format.components
+        deep, alpha = components[0].bits > 8, any(c.is_alpha for c in components)
+        layout = (("rgb24", "rgba"), ("rgb48le", "rgba64le"))[deep][alpha]
+        rgb = self.to_rgb.reformat(decoded, format=layout, threads=1)
+        # The decoder predicts later frames from its own, which must stay as they are.
+        samples: Any = np.array(rgb.to_ndarray(), copy=rgb is decoded or None, order="C")
+        matrix = display_matrix(decoded) or (1, 0, 0, 0, 1)
+        signs = tuple(int(np.sign(matrix[i])) for i in (0, 1, 3, 4))
+        frame = Frame(samples, _ORIENTATIONS.get(signs, 1))
+        self.edit(frame, Moment(decoded.time, progress))
+        if frame.painted is None:
+            return decoded
+        rgb = av.VideoFrame.from_numpy_buffer(samples, layout)
+        rgb.colorspace, rgb.color_range = decoded.colorspace, decoded.color_range
+        edited = self.from_rgb.reformat(rgb, format=decoded.format.name, threads=1)
+        for name in ("pts", "time_base", "duration", "color_primaries", "color_trc"):
+            setattr(edited, name, getattr(decoded, name))
+        if len(decoded.planes) == len(components):
+            _restore_outside(as_stored(frame.painted, frame.orientation), decoded, edited)
+        return edited
+
+
+def _restore_outside(mask: np.ndarray, decoded: av.VideoFrame, edited: av.VideoFrame) -> None:
+    """Undo the trip through RGB wherever nothing was painted."""
+    dtype = np.uint16 if decoded.format.components[0].bits > 8 else np.uint8
+    outside: dict[tuple[int, int], np.ndarray] = {}
+    for old, new in zip(decoded.planes, edited.planes, strict=True):
+        shape = old.height, old.width
+        if shape not in outside:
+            # A chroma sample is painted if any of its pixels is.
+            down, across = (-(-full // side) for full, side in zip(mask.shape, shape, strict=True))
+            touched = np.zeros(shape, np.uint8)
+            for row, column in np.ndindex(down, across):
+                part = mask[row::down, column::across]
+                touched[: part.shape[0], : part.shape[1]] |= part
+            outside[shape] = touched == 0
+        source, target = (
+            np.frombuffer(memoryview(plane), dtype).reshape(plane.height, -1)[:, : plane.width]
+            for plane in (old, new)
+        )
+        np.copyto(target, source, where=outside[shape])
+
+
+def _check_whole(file: BinaryIO, kind: str) -> None:
+    """FFmpeg plays what is left of a cut file without a word, so compare the stated lengths."""
+    head, size = file.read(64), file.seek(0, 2)
+    whole = True
+    if kind in ("mp4", "mov"):
+        check_boxes(file)
+    elif kind in ("matroska", "webm") and (at := head.find(b"\x18\x53\x80\x67") + 4) > 3:
+        width = 9 - head[at].bit_length()
+        unknown = (1 << 7 * width) - 1  # what a live recording states
+        length = int.from_bytes(head[at : at + width]) & unknown
+        whole = length == unknown or at + width + length <= size
+    elif kind == "avi":
+        whole = head[4:8] == b"\xff" * 4 or int.from_bytes(head[4:8], "little") + 8 <= size
+    elif kind == "mpegts":
+        whole = size % 188 == 0 or size % 192 == 0
+    elif kind == "flv":  # each tag ends with its own length
+        file.seek(size - 4)
+        length = int.from_bytes(file.read(4))
+        file.seek(max(0, size - 3 - length))
+        whole = int.from_bytes(file.read(3)) + 11 == length
+    if not whole:
+        raise PatchwashError(TRUNCATED)
