@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from patchwash import __version__
-from patchwash.cli import certify, train
+from patchwash.cli import certify, clean, train
 from patchwash.cli.console import print_error
 from patchwash.errors import PatchwashError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(clean.clean)
 app.add_typer(certify.app, name="certify")
 app.add_typer(train.app, name="train")
 

@@ -1,0 +1,120 @@
+"""Clean one picture file or video."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+
+from patchwash.clean.cleaner import Cleaner
+from patchwash.clean.plan import Job
+from patchwash.clean.regions import Finding
+from patchwash.data.atomic import atomic_path
+from patchwash.data.frame import Frame
+from patchwash.data.kinds import VIDEOS
+from patchwash.data.pictures import describe_failure, open_picture
+from patchwash.errors import PatchwashError
+
+MAX_REGIONS = 10_000  # a long video would list millions
+MAX_PIXELS_IN_ALL_FRAMES = 1_000_000_000  # a picture's frames are held together
+
+# Decoders' remarks on odd files name no file, and what matters comes back as an error.
+for _decoder in ("imagecodecs", "tifffile"):
+    logging.getLogger(_decoder).addHandler(logging.NullHandler())
+
+#: Told, while a video runs, the share that is done and the temporary files in use.
+OnProgress = Callable[[float, list[Path]], None]
+
+
+@dataclass
+class Report:
+    input: str
+    output: str | None = None
+    mask: str | None = None
+    frames: int = 0
+    frames_cleaned: int = 0
+    regions: list[dict[str, int]] = field(default_factory=list)
+    regions_omitted: int = 0
+    share_masked: float = 0.0  #: the mean over the frames
+    error: str | None = None
+
+    def add(self, finding: Finding) -> None:
+        listed = finding.regions[: MAX_REGIONS - len(self.regions)]
+        self.regions += [{"frame": self.frames, **region._asdict()} for region in listed]
+        self.regions_omitted += len(finding.regions) - len(listed)
+        self.frames += 1
+        self.frames_cleaned += bool(finding.regions)
+        self.share_masked += (finding.share - self.share_masked) / self.frames
+
+
+def clean_file(job: Job, cleaner: Cleaner, on_progress: OnProgress) -> Report:
+    """Write the job's outputs, or none of them and report why."""
+    report = Report(str(job.source), str(job.output), str(job.mask) if job.mask else None)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if job.kind in VIDEOS:
+                _clean_video(job, cleaner, report, on_progress)
+            else:
+                _clean_picture(job, cleaner, report)
+    except Exception as error:  # each decoder has errors of its own
+        return Report(str(job.source), error=describe_failure(error))
+    return report
+
+
+def _clean_frame(frame: Frame, clean: Callable[[np.ndarray], Finding], report: Report) -> Finding:
+    pixels = frame.pixels()
+    finding = clean(pixels)
+    if finding.regions:
+        frame.paint(pixels, finding.mask)
+    report.add(finding)
+    return finding
+
+
+def _clean_picture(job: Job, cleaner: Cleaner, report: Report) -> None:
+    data = job.source.read_bytes()
+    picture = open_picture(data)
+    frames, masks, pixels = [], [], 0
+    for frame in picture.frames():
+        if (pixels := pixels + frame.samples[:, :, 0].size) > MAX_PIXELS_IN_ALL_FRAMES:
+            limit = MAX_PIXELS_IN_ALL_FRAMES // 10**6
+            raise PatchwashError(f"its frames together are past the limit of {limit} megapixels")
+        masks.append(_clean_frame(frame, cleaner.clean_pixels, report).mask)
+        frames.append(frame)
+    if report.frames_cleaned:
+        data = picture.encode(frames)
+    with ExitStack() as stack:
+        stack.enter_context(atomic_path(job.output)).write_bytes(data)
+        if job.mask:
+            stack.enter_context(atomic_path(job.mask)).write_bytes(_encode_masks(masks))
+
+
+def _encode_masks(masks: list[np.ndarray]) -> bytes | bytearray:
+    if len(masks) == 1:
+        return imagecodecs.png_encode(masks[0], 1, filter=imagecodecs.PNG.FILTER.UP)
+    stack = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0), 1), np.uint8)
+    for canvas, mask in zip(stack, masks, strict=True):
+        canvas[: mask.shape[0], : mask.shape[1], 0] = mask
+    return imagecodecs.apng_encode(stack, 1)
+
+
+def _clean_video(job: Job, cleaner: Cleaner, report: Report, on_progress: OnProgress) -> None:
+    from patchwash.data.video import Moment, edit_video
+    from patchwash.data.video_writer import MaskWriter
+
+    clean = cleaner.clean_pixels  # called once for each frame of this video, in order
+    with ExitStack() as stack:
+        partials = [stack.enter_context(atomic_path(p)) for p in (job.output, job.mask) if p]
+        on_progress(0, partials)
+        masks = stack.enter_context(closing(MaskWriter(partials[1]))) if job.mask else None
+
+        def edit(frame: Frame, moment: Moment) -> None:
+            finding = _clean_frame(frame, clean, report)
+            if masks:
+                masks.write(finding.mask, moment.seconds)
+            on_progress(moment.progress, partials)
+
+        edit_video(job.source, job.kind, partials[0], edit)

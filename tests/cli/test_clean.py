@@ -1,0 +1,235 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+from patchwash.clean import files, workers
+
+PATCH = {"frame": 0, "left": 16, "top": 8, "right": 32, "bottom": 24}
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="workers must inherit a mock")
+
+
+def scene(patched=True):
+    """Flat, so that TVR finds the noise and nothing else."""
+    pixels = np.full((64, 96, 3), 120, np.uint8)
+    if patched:
+        pixels[8:24, 16:32] = np.random.default_rng(0).integers(0, 256, (16, 16, 3))
+    return pixels
+
+
+def write(path, patched=True, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(scene(patched)).save(path, **options)
+    return path
+
+
+def write_video(path, patched):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", 25, width=96, height=64, pix_fmt="bgr0")
+        for each in patched:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(scene(each), "rgb24")))
+        container.mux(stream.encode(None))
+    return path
+
+
+def tree(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def clean(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        result = cli("clean", "--method", "tvr", "--json", *arguments)
+        lines = [json.loads(line) for line in result.out.splitlines()]
+        return result.status, {line["input"]: line for line in lines}, result.err
+
+    return run
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_folder_is_mirrored(clean, count):
+    write(Path("in/deep/été 1.PNG"))
+    write(Path("in/plain.jpg"), patched=False)
+    write(Path("in/no ending"), format="BMP")
+    Path("in/labels.csv").write_text("BMW,1\n")
+    Path("in/broken.jpg").write_bytes(Path("in/plain.jpg").read_bytes()[:-40])
+    Path("in/layers.psd").write_bytes(b"8BPS")
+    Path("in/loop").symlink_to(".")
+    status, lines, err = clean("in", "-o", "out", "--masks", "--workers", count)
+    assert status == 1 and len(lines) == 5
+    assert "in/broken.jpg: the file is truncated" in err and "in/layers.psd: .psd files" in err
+    assert "neither picture nor video: 1 file" in err
+    names = {"deep/été 1.PNG", "plain.jpg", "no ending"}
+    assert set(tree(Path("out"))) == names | {f"{name}.mask.png" for name in names}
+    assert Path("out/plain.jpg").read_bytes() == Path("in/plain.jpg").read_bytes()
+    assert lines["in/plain.jpg"]["regions"] == [] and lines["in/broken.jpg"]["output"] is None
+    line = lines["in/deep/été 1.PNG"]
+    assert (line["regions"], line["error"]) == ([PATCH], None)
+    assert line["share_masked"] == pytest.approx(16 * 16 / (64 * 96))
+    assert np.array_equal(Image.open(line["output"]), scene(patched=False))
+    assert np.array_equal(np.array(Image.open(line["mask"])) > 0, (scene() != 120).any(2))
+
+
+def test_a_rotated_file_gives_the_upright_regions(clean):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(np.rot90(scene())).save("turned.png", exif=exif)
+    status, lines, _ = clean("turned.png", "-o", "named.png")
+    assert status == 0 and lines["turned.png"]["regions"] == [PATCH]
+    assert np.array_equal(Image.open("named.png"), np.rot90(scene(patched=False)))
+
+
+def test_a_later_page_is_examined(clean):
+    write(Path("a.tif"), False, save_all=True, append_images=[Image.fromarray(scene())])
+    _, lines, _ = clean("a.tif", "-o", "out", "--masks")
+    assert lines["a.tif"]["regions"] == [PATCH | {"frame": 1}]
+    masks = ImageSequence.Iterator(Image.open("out/a.tif.mask.png"))
+    assert [np.count_nonzero(mask) for mask in masks] == [0, 256]
+
+
+def test_video_with_masks_and_a_bounded_report(clean, monkeypatch):
+    monkeypatch.setattr(files, "MAX_REGIONS", 2)
+    write_video(Path("a.mkv"), [False, True, True, False, True])
+    status, lines, _ = clean("a.mkv", "-o", "out", "--masks")
+    line = lines["a.mkv"]
+    assert (status, line["frames"], line["frames_cleaned"], line["regions_omitted"]) == (0, 5, 3, 1)
+    assert line["regions"] == [PATCH | {"frame": 1}, PATCH | {"frame": 2}]
+    with av.open("out/a.mkv") as video, av.open("out/a.mkv.mask.mkv") as masks:
+        assert all((f.to_ndarray(format="rgb24") == 120).all() for f in video.decode())
+        assert [np.count_nonzero(f.to_ndarray()) for f in masks.decode()] == [0, 256, 256, 0, 256]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("in", "-o", "in"),
+        ("in", "-o", "alias"),
+        ("in", "-o", "in/sub"),
+        ("in", "-o", "soft"),
+        ("in", "-o", "hard"),
+        ("in/a.png", "-o", "in"),
+        ("in/a.png", "-o", "in/a.png"),
+        ("in/sub/a.png", "in/a.png", "-o", "in"),
+    ],
+)
+def test_no_input_is_overwritten(clean, arguments):
+    write(Path("in/a.png")), write(Path("in/sub/a.png"), compress_level=1)
+    Path("alias").symlink_to("in")
+    Path("soft").mkdir(), Path("soft/a.png").symlink_to("../in/a.png")
+    Path("hard").mkdir(), Path("hard/a.png").hardlink_to("in/a.png")
+    before = tree(Path("in"))
+    status, _, err = clean(*arguments, "--overwrite")
+    assert status == 1 and "never overwritten" in err
+    assert tree(Path("in")) == before
+
+
+def test_outputs_are_replaced_only_on_request(clean):
+    write(Path("a.png"))
+    Path("b.png").write_bytes(b"old")
+    status, _, err = clean("a.png", "-o", "b.png")
+    assert status == 1 and "--overwrite" in err and Path("b.png").read_bytes() == b"old"
+    assert clean("a.png", "-o", "b.png", "--overwrite")[0] == 0
+    assert Image.open("b.png").size == (96, 64)
+
+
+@pytest.mark.parametrize("second", ["é.png", "É.PNG", "e\u0301.png", "é.png.mask.png"])
+def test_two_inputs_never_share_a_name(clean, second):
+    write(Path("one/é.png"), patched=False), write(Path("two") / second)
+    status, lines, _ = clean("one", "two", "-o", "out", "--masks", "--overwrite")
+    assert status == 1 and "clash" in lines[f"two/{second}"]["error"]
+    assert set(tree(Path("out"))) == {"é.png", "é.png.mask.png"}
+    assert Path("out/é.png").read_bytes() == Path("one/é.png").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("empty", "-o", "out"), "no pictures or video"),
+        (("missing.jpg", "-o", "out"), "missing.jpg: No such file"),
+        (("notes.txt", "-o", "out"), "not a picture or video"),
+        (("a.png", "-o", "b.jpg"), "keeps its format"),
+        (("a.png", "-o", "notes.txt"), "name a folder"),
+        ((".", "-o", "b.png"), "name a folder"),
+        (("a.png", "-o", "out", "--filler", "paint"), "unknown filler"),
+    ],
+)
+def test_bad_input_writes_nothing(clean, arguments, cause):
+    write(Path("a.png")), Path("empty").mkdir(), Path("notes.txt").write_text("x")
+    status, _, err = clean(*arguments)
+    assert status == 1 and cause in err
+    assert set(tree(Path())) == {"a.png", "notes.txt"}
+
+
+@needs_fork
+def test_a_crashed_worker_loses_only_its_file(clean, monkeypatch):
+    for number in range(30):
+        write(Path(f"in/{number:02}.png"))
+    write_video(Path("in/01.mkv"), [True] * 3)
+
+    def crash_in_video(job, cleaner, on_progress):
+        def progress(share, partials):
+            on_progress(share, partials)
+            if any(partial.exists() for partial in partials):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        return files.clean_file(job, cleaner, progress)
+
+    monkeypatch.setattr(workers, "clean_file", crash_in_video)
+    status, lines, _ = clean("in", "-o", "out", "--workers", 2)
+    assert status == 1 and "worker died" in lines["in/01.mkv"]["error"]
+    assert set(tree(Path("out"))) == {f"{number:02}.png" for number in range(30)}
+
+
+@needs_fork
+def test_ctrl_c_leaves_no_partial_file(clean, monkeypatch):
+    Path("in").mkdir()
+    for name in "ab":
+        write_video(Path(f"in/{name}.mkv"), [True] * 3)
+
+    def interrupt(job, cleaner, on_progress):
+        def progress(share, partials):
+            if any(partial.exists() for partial in partials):
+                if job.source.stem == "a":
+                    os.kill(os.getppid(), signal.SIGINT)
+                time.sleep(30)
+
+        return files.clean_file(job, cleaner, progress)
+
+    monkeypatch.setattr(workers, "clean_file", interrupt)
+    assert clean("in", "-o", "out", "--workers", 2)[0] == 130
+    assert tree(Path("out")) == {}
+
+
+def test_help_and_clean_load_only_what_they_need(tmp_path):
+    script = """
+import contextlib, sys
+from patchwash.cli.main import main
+for arguments, unwanted in (
+    (["clean", "--help"], {"torch", "numpy", "PIL", "av"}),
+    (["clean", "a.png", "-o", "out"], {"timm", "transformers"}),
+):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+    assert not unwanted & set(sys.modules)
+"""
+    write(tmp_path / "a.png")
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "out/a.png").exists()
+
+
+def test_every_sample_format_goes_through(clean, shared_data):
+    status, lines, err = clean(
+        shared_data / "formats/mixed", shared_data / "formats/heif", "-o", "out"
+    )
+    assert status == 0, err
+    assert len(lines) == len(tree(Path("out"))) > 40
