@@ -6,7 +6,7 @@ from torch import Tensor
 from patchwash.errors import PatchwashError
 
 _RANGE_SLACK = 1e-3
-_LUMA = (0.299, 0.587, 0.114)
+LUMA = (0.299, 0.587, 0.114)
 
 
 def check_images(images: Tensor) -> None:
@@ -73,4 +73,4 @@ def to_grey(images: Tensor) -> Tensor:
     if images.shape[-3] == 1:
         return images
     red, green, blue = images.split(1, -3)
-    return (red * _LUMA[0]).add_(green, alpha=_LUMA[1]).add_(blue, alpha=_LUMA[2])
+    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])

@@ -1,18 +1,23 @@
 """The cleaner: a locator and a filler."""
 
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchwash.clean.choices import FILLERS, METHODS
+from patchwash.clean.choices import DEFAULT_FILLERS, DEFAULT_METHOD, FILLERS, METHODS
 from patchwash.clean.fillers import BlackFiller, Filler, PyramidFiller
-from patchwash.clean.generator import SHIPPED_WEIGHTS, GeneratorFiller
+from patchwash.clean.frames import Frame, Picture, clean_frame
+from patchwash.clean.generator import GeneratorFiller
+from patchwash.clean.learned import LearnedLocator
 from patchwash.clean.lgs import LGSLocator
 from patchwash.clean.locator import Locator
 from patchwash.clean.regions import Finding, describe_mask
 from patchwash.clean.resurface import resurface
+from patchwash.clean.steady import SteadyMask
 from patchwash.clean.tvr import TVRLocator
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.images import as_float, check_images
@@ -22,28 +27,29 @@ class Cleaner(nn.Module):
     """Finds adversarial patches and paints over them. Other pixels stay bit-identical.
 
     Args:
-        method: "tvr" or "lgs".
-        filler: "pyramid", "generator" or "black". LGS defaults to black, TVR to the pyramid.
+        method: "learned", "tvr" or "lgs".
+        filler: "generator", "pyramid" or "black"; by default those three, in the methods' order.
+        sensitivity: of the learned method, from 0 (fewest false alarms) to 1 (fewest misses).
+        weights: of the learned method, from `patchwash train locator`.
         block: TVR's block side in pixels; by default an eighth of the image's short side.
-        filler_weights: a file from `patchwash train inpainter`. It selects the generator.
+        filler_weights: of the generator, from `patchwash train inpainter`.
     """
 
     def __init__(
         self,
-        method: str = METHODS[0],
+        method: str = DEFAULT_METHOD,
         *,
         filler: str | None = None,
+        sensitivity: float | None = None,
+        weights: str | Path | None = None,
         block: int | None = None,
         filler_weights: str | Path | None = None,
     ) -> None:
         super().__init__()
-        check_choice("method", method, METHODS)
-        if block is not None and method != "tvr":
-            raise PatchwashError(f"block is a setting of the method 'tvr', not of {method!r}")
-        self.locator: Locator = TVRLocator(block) if method == "tvr" else LGSLocator()
-        if filler is None:
-            filler = "generator" if filler_weights else "black" if method == "lgs" else "pyramid"
+        self.locator = _make_locator(method, sensitivity, weights, block)
+        filler = filler or ("generator" if filler_weights else DEFAULT_FILLERS[method])
         self.filler = _make_filler(filler, filler_weights)
+        self.method = method
 
     def forward(self, images: Tensor) -> Tensor:
         """Clean N x C x H x W images in [0, 1], or one C x H x W image."""
@@ -72,17 +78,28 @@ class Cleaner(nn.Module):
             raise PatchwashError("the mask must lie in [0, 1]")
         return self._fill(batch, mask.reshape(len(batch), *expected[-3:])).view_as(images)
 
+    def stream(self, frames: Iterable[Picture]) -> Iterator[Frame]:
+        """Clean one camera's RGB frames, each as soon as it comes, with masks that hold steady."""
+        clean_pixels = partial(self.clean_pixels, steady=SteadyMask())
+        for frame in frames:
+            yield clean_frame(frame, clean_pixels)
+
     @torch.inference_mode()
-    def clean_pixels(self, pixels: np.ndarray) -> Finding:
+    def clean_pixels(self, pixels: np.ndarray, steady: SteadyMask | None = None) -> Finding:
         """Clean decoded pixels in place: H x W x 1 or 3, uint8 or uint16. For files of any size."""
-        images = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+        given = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+        images = given.to(next(self.parameters(), given).device)
         mask = self.locator(images)
+        if steady:
+            mask = steady(images, mask)
         if mask.dtype == torch.bool:
-            finding = describe_mask(mask[0, 0].numpy().view(np.uint8) * 255)
+            finding = describe_mask(mask[0, 0].cpu().numpy().view(np.uint8) * 255)
         else:
-            finding = describe_mask((as_float(mask[0, 0]) * 255).ceil_().byte().numpy())
+            finding = describe_mask((as_float(mask[0, 0]) * 255).ceil_().byte().cpu().numpy())
         if finding.regions:
             resurface(images, mask, self.filler, images)
+            if images is not given:
+                given.copy_(images)
         return finding
 
     def _fill(self, images: Tensor, mask: Tensor) -> Tensor:
@@ -101,10 +118,26 @@ def _as_batch(images: Tensor) -> Tensor:
     return batch
 
 
+def _make_locator(
+    method: str, sensitivity: float | None, weights: str | Path | None, block: int | None
+) -> Locator:
+    check_choice("method", method, METHODS)
+    for name, value, owner in (
+        ("sensitivity", sensitivity, "learned"),
+        ("weights", weights, "learned"),
+        ("block", block, "tvr"),
+    ):
+        if value is not None and method != owner:
+            raise PatchwashError(f"{name} is a setting of the method {owner!r}, not of {method!r}")
+    if method == "learned":
+        return LearnedLocator.load(weights, 0.5 if sensitivity is None else sensitivity)
+    return TVRLocator(block) if method == "tvr" else LGSLocator()
+
+
 def _make_filler(name: str, weights: str | Path | None) -> Filler:
     check_choice("filler", name, FILLERS)
     if name == "generator":
-        return GeneratorFiller.load(Path(weights or SHIPPED_WEIGHTS))
+        return GeneratorFiller.load(weights)
     if weights:
         raise PatchwashError(f"only the filler 'generator' takes weights, and {name!r} was chosen")
     return BlackFiller() if name == "black" else PyramidFiller()

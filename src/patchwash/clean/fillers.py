@@ -43,7 +43,8 @@ def pyramid_fill(images: Tensor, holes: Tensor) -> Tensor:
         half = [(side + 1) // 2 for side in level.shape[2:]]
         level = functional.interpolate(level, half, mode="bilinear", antialias=True)
         levels.append(level)
-    fill = torch.full_like(level[:, :-1], 0.5)  # shows only where nothing at all is known
+    known = levels.pop()[:, -1:]
+    fill = torch.where(known > 0, level[:, :-1] / known.clamp_min(1e-12), 0.5)
     for level in reversed(levels):
         known = level[:, -1:]
         coarse = functional.interpolate(fill, level.shape[2:], mode="bilinear")

@@ -2,18 +2,15 @@
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from patchwash.clean.fillers import Filler, pyramid_fill
-from patchwash.data.tensor_file import load_tensors, save_tensors
-from patchwash.errors import PatchwashError
+from patchwash.clean.weights_file import SHIPPED, load_weights
 
-SHIPPED_WEIGHTS = Path(__file__).parent / "weights" / "inpainter.safetensors"
-_KIND = "inpainter weights"
+KIND = "inpainter weights"
 _WIDTHS = (32, 64, 96, 128, 128)
 _STRIDE = 2 ** len(_WIDTHS)
 
@@ -52,18 +49,7 @@ class GeneratorFiller(Filler):
             detail = detail.mean(1, True)
         return (rough + detail / 4).clamp(0, 1)
 
-    def save(self, path: Path, recipe: dict[str, Any]) -> None:
-        save_tensors(path, _KIND, {k: v.half() for k, v in self.state_dict().items()}, recipe)
-
     @classmethod
-    def load(cls, path: Path) -> "GeneratorFiller":
-        weights, _ = load_tensors(path, _KIND)
-        with torch.device("meta"):  # a random start would advance the user's random state
-            filler = cls()
-        try:
-            filler.load_state_dict({k: v.float() for k, v in weights.items()}, assign=True)
-        except RuntimeError as error:
-            raise PatchwashError(f"the weights in {path} do not fit the inpainter") from error
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise PatchwashError(f"the weights in {path} hold NaN or infinite values")
-        return filler.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def load(cls, path: str | Path | None) -> "GeneratorFiller":
+        filler, _ = load_weights(cls, Path(path or SHIPPED / "inpainter.safetensors"), KIND)
+        return filler.requires_grad_(False)

@@ -20,10 +20,10 @@ def resurface(images: Tensor, mask: Tensor, filler: Filler, out: Tensor) -> None
     rows, columns = (slice(min(step // 2, side - 1), None, step) for side in (height, width))
     coarse = filler(as_float(images[:, :, rows, columns]), mask[:, :, rows, columns].bool())
     if step > 1:
-        coarse = functional.pad(coarse, (1, 2, 1, 2), mode="replicate")
-    for rows, columns in _masked_boxes(mask):
+        coarse = pad_cells(coarse)
+    for rows, columns in masked_boxes(mask):
         box = (..., rows, columns)
-        fill = _enlarge(coarse, rows, columns, step) if step > 1 else coarse[box]
+        fill = enlarge(coarse, rows, columns, step) if step > 1 else coarse[box]
         if mask.dtype == torch.bool:
             out[box] = torch.where(mask[box], _like(fill, images), images[box])
         else:
@@ -31,7 +31,7 @@ def resurface(images: Tensor, mask: Tensor, filler: Filler, out: Tensor) -> None
             out[box] = _like(blend, images)
 
 
-def _masked_boxes(mask: Tensor) -> Iterator[tuple[slice, slice]]:
+def masked_boxes(mask: Tensor) -> Iterator[tuple[slice, slice]]:
     """Boxes that hold all of the mask, each small enough to stay in the processor's cache."""
     height, width = mask.shape[2:]
     band = max(1, _BAND_PIXELS // width) if mask.is_cpu else height
@@ -45,8 +45,12 @@ def _masked_boxes(mask: Tensor) -> Iterator[tuple[slice, slice]]:
             )
 
 
-def _enlarge(padded: Tensor, rows: slice, columns: slice, step: int) -> Tensor:
-    """One box of a fill enlarged `step` times, from that fill with a margin of cells around it."""
+def pad_cells(cells: Tensor) -> Tensor:
+    return functional.pad(cells, (1, 2, 1, 2), mode="replicate")
+
+
+def enlarge(padded: Tensor, rows: slice, columns: slice, step: int) -> Tensor:
+    """One box of a picture enlarged `step` times, from its `pad_cells`."""
     cells = [slice(span.start // step, (span.stop - 1) // step + 3) for span in (rows, columns)]
     large = functional.interpolate(padded[(..., *cells)], scale_factor=step, mode="bilinear")
     for dim, span in ((2, rows), (3, columns)):

@@ -1,5 +1,8 @@
 """Checkpoints that let a stopped training run go on where it was."""
 
+import math
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError
 
 _KIND = "a training checkpoint"
+_SECONDS_BETWEEN_SAVES = 60
 
 
 class Checkpoint:
@@ -24,14 +28,23 @@ class Checkpoint:
         self.path = output.with_name(f"{output.name}.checkpoint")
         self.recipe, self.networks, self.optimizers = recipe, networks, optimizers
 
-    def save(self, step: int) -> None:
+    def remaining(self, steps: int) -> Iterator[int]:
+        """The steps still to do, with a save after the first and then every minute."""
+        saved_at = -math.inf
+        for step in range(self._restore(), steps):
+            yield step
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                self._save(step + 1)
+                saved_at = time.monotonic()
+
+    def _save(self, step: int) -> None:
         tensors = {f"net/{name}": value for name, value in self.networks.state_dict().items()}
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
         save_tensors(self.path, _KIND, tensors, {"step": step, "recipe": self.recipe})
 
-    def restore(self) -> int:
+    def _restore(self) -> int:
         """Load the stored state, if there is one, and return the number of finished steps."""
         if not self.path.exists():
             return 0

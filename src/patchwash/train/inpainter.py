@@ -1,7 +1,5 @@
 """Train the generator filler with the TVR paper's reconstruction and adversarial losses."""
 
-import math
-import time
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
@@ -13,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchwash.clean.generator import GeneratorFiller
+from patchwash.clean.generator import KIND, GeneratorFiller
+from patchwash.clean.weights_file import save_weights
 from patchwash.data.pictures import find_pictures, read_rgb
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float
@@ -28,7 +27,6 @@ _LEARNING_RATE = 1e-3
 _CRITIC_LEARNING_RATE = 2e-4
 _PIXEL_WEIGHT = 4.0
 _ADVERSARIAL_WEIGHT = 0.01
-_CHECKPOINT_SECONDS = 60
 
 
 def train_inpainter(
@@ -65,8 +63,7 @@ def train_inpainter(
     read = lru_cache(_CACHED_PHOTOS)(lambda index: _read_small(photos[index]))
     fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
 
-    saved_at = -math.inf  # the first save comes early, to find an unwritable output at once
-    for step in range(checkpoint.restore(), steps):
+    for step in checkpoint.remaining(steps):
         generator = torch.Generator().manual_seed(hash((seed, step)))
         chosen = torch.randint(len(photos), (batch_size,), generator=generator).tolist()
         clean = torch.stack([_random_crop(read(index), generator) for index in chosen])
@@ -88,11 +85,8 @@ def train_inpainter(
         nn.utils.clip_grad_norm_(filler.parameters(), 1)
         filler_optimizer.step()
         critic_optimizer.step()
-        if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
-            checkpoint.save(step + 1)
-            saved_at = time.monotonic()
         on_step(step + 1)
-    filler.save(output, recipe)
+    save_weights(filler, output, KIND, recipe)
     checkpoint.path.unlink(missing_ok=True)
 
 

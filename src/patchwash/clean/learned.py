@@ -1,0 +1,125 @@
+"""The learned locator: one small network, run on an image pyramid."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchwash.clean.locator import Locator
+from patchwash.clean.locator_net import CELL, REACH, LocatorNet
+from patchwash.clean.resurface import enlarge, masked_boxes, pad_cells
+from patchwash.clean.weights_file import SHIPPED, load_weights
+from patchwash.errors import PatchwashError
+from patchwash.images import as_float
+
+KIND = "locator weights"
+#: A level with a longer short side gets a halved one, so that large patches are seen whole.
+LAST_LEVEL_SIDE = 200
+_LOGITS_PER_SENSITIVITY = 10
+_NEAR_SLACK = 1.0
+_CORE_REACH = 2  # in blocks of 4 x 4 cells
+_TILE = 2048
+_PIXELS_PER_PASS = 500_000
+
+
+class LearnedLocator(Locator):
+    """Masks what the network takes for a patch, but only around cores that it is sure of."""
+
+    def __init__(self, net: LocatorNet, threshold: float) -> None:
+        super().__init__()
+        self.net, self.threshold = net.for_inference(), threshold
+
+    @classmethod
+    def load(cls, path: str | Path | None, sensitivity: float) -> "LearnedLocator":
+        if not 0 <= sensitivity <= 1:
+            raise PatchwashError(f"sensitivity must lie in [0, 1], not {sensitivity}")
+        net, info = load_weights(LocatorNet, Path(path or SHIPPED / "locator.safetensors"), KIND)
+        return cls(net, info["threshold"] - (sensitivity - 0.5) * _LOGITS_PER_SENSITIVITY)
+
+    def forward(self, images: Tensor) -> Tensor:
+        mask = images.new_zeros((len(images), 1, *images.shape[2:]), dtype=torch.bool)
+        count = max(1, _PIXELS_PER_PASS // mask.shape[2:].numel()) if mask.is_cpu else len(mask)
+        for part, out in zip(images.detach().split(count), mask.split(count), strict=True):
+            levels = list(self.evidence(part))
+            if any((core > self.threshold).any() for _, core in levels):
+                _draw_positive(self.combine(levels), out)
+        return mask
+
+    def score(self, images: Tensor) -> Tensor:
+        return to_pixels(self.combine(list(self.evidence(images))), images.shape)
+
+    def evidence(self, images: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each level, finest first: each cell's logit, and its mean over a small core."""
+        finest = True
+        while True:
+            yield level_evidence(self._logits(images), finest)
+            if min(images.shape[2:]) <= LAST_LEVEL_SIDE:
+                return
+            images, finest = _halved(images), False
+
+    def combine(self, levels: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """The score on the finest level's cells."""
+        score = None
+        for cells, core in reversed(levels):
+            nearby = functional.max_pool2d(core, 4, ceil_mode=True)
+            nearby = functional.max_pool2d(nearby, 2 * _CORE_REACH + 1, 1, _CORE_REACH)
+            here = cells.minimum(_resized(nearby, 4, cells.shape, "nearest") - self.threshold)
+            score = here if score is None else here.maximum(_resized(score, 2, here.shape))
+        assert score is not None
+        return score
+
+    def _logits(self, images: Tensor) -> Tensor:
+        for dim in (2, 3):
+            side = images.shape[dim]
+            if side > _TILE + 2 * REACH:
+                parts = []
+                for start in range(0, side, _TILE):
+                    first, last = max(0, start - REACH), min(side, start + _TILE + REACH)
+                    logits = self._logits(images.narrow(dim, first, last - first))
+                    skipped = (start - first) // CELL
+                    kept = min(_TILE // CELL, logits.shape[dim] - skipped)
+                    parts.append(logits.narrow(dim, skipped, kept))
+                return torch.cat(parts, dim)
+        rgb = as_float(images).expand(-1, 3, -1, -1)
+        with torch.autocast(images.device.type, enabled=False):
+            dtype = self.net.head.weight.dtype
+            return self.net(rgb.to(dtype, memory_format=torch.channels_last)).float()
+
+
+def level_evidence(logits: Tensor, finest: bool) -> tuple[Tensor, Tensor]:
+    cells = logits[:, :1].minimum(logits[:, 1:] + _NEAR_SLACK).contiguous()
+    # Coarse levels draw coarse outlines, so they leave small patches to the finer ones.
+    radius = 1 if finest else 2
+    padded = functional.pad(cells, (radius,) * 4, "replicate")
+    return cells, functional.avg_pool2d(padded, 2 * radius + 1, 1)
+
+
+def to_pixels(cells: Tensor, shape: torch.Size) -> Tensor:
+    return _resized(cells, CELL, shape)
+
+
+def _resized(values: Tensor, factor: int, shape: torch.Size, mode: str = "bilinear") -> Tensor:
+    large = functional.interpolate(values, scale_factor=factor, mode=mode)
+    return large[:, :, : shape[2], : shape[3]]
+
+
+def _halved(images: Tensor) -> Tensor:
+    """Means of 2 x 2 pixels, a strip at a time. An odd last row or column is averaged alone."""
+    rows = 2 * max(1, _PIXELS_PER_PASS // (2 * images.shape[3]))
+    strips = [
+        functional.avg_pool2d(as_float(strip), 2, ceil_mode=True) for strip in images.split(rows, 2)
+    ]
+    return strips[0] if len(strips) == 1 else torch.cat(strips, 2)
+
+
+def _draw_positive(score: Tensor, mask: Tensor) -> None:
+    """Set `mask` where the enlarged score is above 0, enlarging only around such cells."""
+    padded = pad_cells(score)
+    for cells in masked_boxes(score > 0):
+        rows, columns = (
+            slice(max(0, span.start - 1) * CELL, min(side, (span.stop + 1) * CELL))
+            for span, side in zip(cells, mask.shape[2:], strict=True)
+        )
+        mask[:, :, rows, columns] = enlarge(padded, rows, columns, CELL) > 0

@@ -1,0 +1,138 @@
+"""Train the learned locator from photos alone."""
+
+import copy
+import random
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+
+from patchwash.attacks.spread import spread_patch
+from patchwash.clean.learned import KIND, LearnedLocator
+from patchwash.clean.locator_net import CELL, LocatorNet
+from patchwash.clean.weights_file import load_weights, save_weights
+from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.train.checkpoint import Checkpoint
+from patchwash.train.mining import alarm_levels, mine_hard_negatives
+from patchwash.train.patch_pool import to_picture
+from patchwash.train.photos import Photos, random_crop, to_tensor
+from patchwash.train.scenes import Scenes
+
+MODELS = (
+    "timm/resnet18.tv_in1k",
+    "timm/resnet18.a1_in1k",
+    "timm/mobilenetv3_small_100.lamb_in1k",
+)
+_BATCHES = ((96, 36), (128, 20), (128, 20), (160, 13), (224, 7))  # side, scenes
+_LEARNING_RATE = 3e-3
+_MINE_EVERY, _MINED_PHOTOS = 25, 25
+_SPREAD_EVERY, _SPREAD_KEPT = 250, 256
+
+
+def _split(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    held = [zlib.crc32(path.name.encode()) % 7 == 0 for path in paths]
+    return [p for p, h in zip(paths, held) if not h], [p for p, h in zip(paths, held) if h]
+
+
+def fit(
+    net: LocatorNet,
+    scenes: Scenes,
+    output: Path,
+    recipe: dict[str, Any],
+    learning_rate: float,
+    on_step: Callable[..., None],
+) -> None:
+    steps = recipe["steps"]
+    stem = net.stem[0]
+    parametrize.register_parametrization(stem, "weight", _FavourDetail())
+    net.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": [p for p in net.parameters() if p.ndim > 1], "weight_decay": 0.05},
+            {"params": [p for p in net.parameters() if p.ndim == 1], "weight_decay": 0},
+        ],
+        betas=(0.9, 0.99),
+        foreach=True,
+    )
+    checkpoint = Checkpoint(output, recipe, net, [optimizer])
+    fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
+    spreading: deque[Image.Image] = deque(maxlen=_SPREAD_KEPT)
+    scenes.pools.append((spreading, 0.06))
+    for step in checkpoint.remaining(steps):
+        rng = random.Random(f"locator {recipe['seed']} {step}")
+        if step > steps / 20 and step % _MINE_EVERY == 0:
+            with fast:
+                mine_hard_negatives(net.eval(), scenes, _MINED_PHOTOS, rng)
+        if step > steps / 10 and step % _SPREAD_EVERY == 0:
+            spreading += _spreading_patches(net, scenes.photos, rng)
+        side, count = rng.choice(_BATCHES)
+        images, masks = zip(*(scenes.make(side, rng) for _ in range(count)), strict=True)
+        with fast:
+            logits = net.train()(to_tensor(images))
+        loss = _loss(logits.float(), to_tensor(masks))
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * min((step + 1) / 200, 1, (1 - step / steps) / 0.7)
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 1, foreach=True)
+        optimizer.step()
+        on_step(step + 1, float(loss.detach()))
+    parametrize.remove_parametrizations(stem, "weight")
+
+
+class _FavourDetail(nn.Module):
+    """Shrinks each filter's mean. Brightness dwarfs a faint patch's grain, and slows learning."""
+
+    KEPT = 0.1
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight - (1 - self.KEPT) * weight.mean((2, 3), True)
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight + (1 / self.KEPT - 1) * weight.mean((2, 3), True)
+
+
+def new_net() -> LocatorNet:
+    net = LocatorNet()
+    stem = net.stem.get_parameter("0.weight")
+    with torch.no_grad():
+        stem.copy_(_FavourDetail()(stem))
+        net.head.get_parameter("bias").fill_(-2)
+    return net
+
+
+def _loss(logits: Tensor, masks: Tensor) -> Tensor:
+    # Doubling the covered share moves the outline about a pixel outwards, as blur does.
+    truth = (2 * functional.avg_pool2d(masks, CELL)).clamp_max(1)
+    wide, near = logits.split(1, 1)
+    loss = functional.binary_cross_entropy_with_logits(wide, truth)
+    # The near logit only vetoes, so a miss costs it far more than a false alarm.
+    loss += 0.1 * functional.binary_cross_entropy_with_logits(
+        near, truth, pos_weight=torch.tensor(15.0)
+    )
+    # One wrong cell spoils a clean photo, so each scene's worst honest cells count extra.
+    honest = functional.avg_pool2d(truth, 5, 1, 2) == 0
+    worst = wide.masked_fill(~honest, -30).flatten(1).topk(8).values
+    return loss + 0.02 * functional.softplus(worst).mean()
+
+
+def _spreading_patches(net: LocatorNet, photos: Photos, rng: random.Random) -> list[Image.Image]:
+    """Small patches that make the present network mask their surroundings."""
+    frozen = copy.deepcopy(net).eval().requires_grad_(False)
+    images = to_tensor([random_crop(photos.pick(rng), 96, rng) for _ in range(16)])
+    result = spread_patch(
+        lambda attacked: frozen(attacked)[:, :1],
+        images,
+        patch_size=rng.randint(16, 40),
+        steps=20,
+        seed=rng.getrandbits(32),
+        bfloat16=False,
+    )
+    return [to_picture(patch) for patch in result.patch]

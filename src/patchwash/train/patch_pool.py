@@ -1,0 +1,117 @@
+"""The patches that a locator learns from, made by attacking classifiers on small crops."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchwash.attacks.batch import Batch
+from patchwash.attacks.descent import Descent
+from patchwash.attacks.goals import Fool
+from patchwash.attacks.victim import Victim
+from patchwash.scene.pose import Pose
+from patchwash.threats.patches import Patches
+from patchwash.train.photos import Photos, log_uniform, random_crop, subject_of, to_tensor
+
+GROUP = 16  #: patches that are trained together, with the same settings
+
+
+def make_patches(
+    models: Sequence[nn.Module],
+    photos: Photos,
+    count: int,
+    seed: int,
+    on_done: Callable[[int], None],
+) -> list[Image.Image]:
+    """Loud, faint, smooth and photo-like patches, each aimed at a random class."""
+    victims = [Victim(model) for model in models]
+    patches: list[Image.Image] = []
+    for group in range(math.ceil(count / GROUP)):
+        rng = random.Random(f"patches {seed} {group}")
+        victim = rng.choice(victims)
+        with victim.session(rng.getrandbits(32), torch.device("cpu")) as generator:
+            patches += map(to_picture, _attack_group(victim, photos, rng, generator))
+        on_done(min(len(patches), count))
+    return patches[:count]
+
+
+def to_picture(patch: Tensor) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray((patch * 255).round().byte().permute(1, 2, 0)))
+
+
+@dataclass(frozen=True)
+class _Look:
+    share: int
+    sizes: tuple[int, int]
+    steps: tuple[int, int]
+    step_sizes: tuple[float, float]
+    slopes: tuple[float, float]  # the change's amplitude falls as frequency to this power
+    from_photo: bool = False
+
+
+_LOOKS = (
+    _Look(3, (32, 56), (24, 60), (0.15, 0.9), (0, 0.3)),  # loud and grainy
+    _Look(4, (40, 56), (50, 130), (0.06, 0.35), (0.4, 1.1)),  # loud, with shapes of its target
+    _Look(3, (32, 56), (20, 40), (0.02, 0.1), (0, 0.7)),  # faint
+    _Look(2, (48, 72), (30, 70), (0.04, 0.25), (1.1, 1.8)),  # smooth
+    _Look(3, (48, 72), (25, 60), (0.04, 0.2), (0.3, 1.4), from_photo=True),  # natural
+)
+
+
+@dataclass(frozen=True)
+class _ShapedChange(Patches):
+    """A fixed picture (the last three channels) plus a change with a chosen spectrum and chroma."""
+
+    slope: float = 0.0
+    chroma: float = 1.0
+
+    def colours(self, parameters: Tensor) -> Tensor:
+        change, picture = parameters.split(3, 2)
+        side = change.shape[-1]
+        frequency = torch.fft.fftfreq(side)[:, None].hypot(torch.fft.rfftfreq(side))
+        gain = frequency.clamp_min(2 / side) ** -self.slope
+        spectrum = torch.fft.rfft2(change) * (gain / gain.square().mean().sqrt())
+        change = torch.fft.irfft2(spectrum, change.shape[-2:])
+        change = change.mean(2, True).lerp(change, self.chroma)
+        return (picture.detach().logit(0.03) + change).sigmoid()
+
+    def project(self, parameters: Tensor, images: Tensor) -> Tensor:
+        return parameters
+
+
+def _attack_group(
+    victim: Victim, photos: Photos, rng: random.Random, generator: torch.Generator
+) -> Tensor:
+    (look,) = rng.choices(_LOOKS, [each.share for each in _LOOKS])
+    size = rng.randint(*look.sizes)
+    turned = Pose(rng.uniform(5, 45), 0.08, (0.8, 1.1), bilinear=rng.random() < 0.7)
+    threat = _ShapedChange(
+        torch.ones(size, size),
+        pose=Pose() if rng.random() < 0.25 else turned,
+        slope=rng.uniform(*look.slopes),
+        chroma=rng.choice((1, 1, 0.7, 0.5, 0.3)),
+    )
+    side = 16 * math.ceil((size + 8) / 16)
+    scenes = to_tensor([random_crop(photos.pick(rng), side, rng) for _ in range(4 * GROUP)])
+    classes = victim.search_logits(scenes[:1], "bypass").shape[2]
+    targets = torch.randint(classes, (GROUP,), generator=generator)
+    if look.from_photo:
+        pictures = to_tensor([subject_of(photos.pick(rng), size, rng) for _ in range(GROUP)])
+    else:
+        tint = (torch.rand(GROUP, 3, 2, 2, generator=generator) - 0.5) * rng.choice((0, 0.2, 0.6))
+        pictures = 0.5 + functional.interpolate(tint, size, mode="bilinear")
+    start = torch.cat([torch.zeros_like(pictures), pictures], 1)[:, None]
+
+    def sample() -> Batch:
+        rows = torch.randperm(len(scenes), generator=generator)[:GROUP]
+        return Batch(scenes[rows], targets, targets)
+
+    steps, step_size = round(log_uniform(rng, *look.steps)), log_uniform(rng, *look.step_sizes)
+    descent = Descent(victim, threat, Fool(), steps, step_size)
+    return descent.in_expectation(start, sample, generator).parameters[:, 0]

@@ -1,0 +1,180 @@
+"""Training scenes for the locator: photos with patches and honest stickers, through a camera.
+
+Patches and honest stickers are cut, warped, lit and pasted by the same code, and everything is
+photographed together, so that neither an edge nor a resampling trace gives a patch away.
+"""
+
+import io
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
+
+from patchwash.images import LUMA
+from patchwash.train.graphics import honest_picture, noise_patch
+from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler
+
+_SMALLEST, _LARGEST = 12, 130  # patch sides that one level of the locator's pyramid learns
+
+
+@dataclass
+class Scenes:
+    photos: Photos
+    #: Each pool of patches with its share.
+    pools: list[tuple[Sequence[Image.Image], float]]
+    #: Places that the locator wrongly suspects: photo -> (zoom, x, y).
+    hard: dict[int, tuple[float, float, float]] = field(default_factory=dict)
+
+    def make(self, side: int, rng: random.Random) -> tuple[Image.Image, Image.Image]:
+        """A scene and its true mask."""
+        scene, mask = self._background(side, rng), Image.new("L", (side, side))
+        count = rng.choices((0, 1, 2, 4), (35, 42, 15, 8))[0]
+        layers = [True] * count + [False] * rng.choices((0, 1, 2), (65, 28, 7))[0]
+        rng.shuffle(layers)
+        for hostile in layers:
+            if hostile:
+                picture, size = self._patch(rng)
+            else:
+                picture, size = honest_picture(self.photos, rng), log_uniform(rng, 20, _LARGEST)
+            _stick(scene, mask, picture, min(size, 0.9 * side), 255 * hostile, rng)
+        return _photograph(scene, rng), mask
+
+    def _background(self, side: int, rng: random.Random) -> Image.Image:
+        if rng.random() < 0.03:
+            drawn = honest_picture(self.photos, rng)
+            return random_crop(drawn, side, rng, max(side / drawn.width, rng.uniform(1, 2)))
+        if self.hard and rng.random() < 0.35:
+            index = rng.choice(list(self.hard))
+            zoom, *near = self.hard[index]
+            zoom *= log_uniform(rng, 0.7, 1.4)
+            crop = random_crop(self.photos[index], side, rng, zoom, (near[0], near[1]))
+        else:
+            photo = self.photos.pick(rng)
+            crop = random_crop(photo, side, rng, random_zoom(photo, rng))
+        if rng.random() < 0.25:
+            crop = crop.transpose(rng.choice(list(Image.Transpose)))
+        if rng.random() < 0.6:
+            crop = _recolour(crop, rng, rng.uniform(0.7, 1.4), rng.uniform(0.6, 1.7), 0.3)
+        return crop
+
+    def _patch(self, rng: random.Random) -> tuple[Image.Image, float]:
+        pools = [(pool, share) for pool, share in self.pools if pool]
+        (pool,) = rng.choices(*zip(*pools, strict=True))
+        patch = noise_patch(rng) if rng.random() < 0.04 else rng.choice(pool)
+        scale = rng.choices((1, rng.uniform(0.65, 1.1), log_uniform(rng, 0.35, 2.3)), (2, 3, 4))[0]
+        if rng.random() < 0.2:  # a larger or smaller piece of the same grain
+            side = round(log_uniform(rng, _SMALLEST, 110))
+            grow = ((0, max(0, side - patch.height)), (0, max(0, side - patch.width)), (0, 0))
+            patch = Image.fromarray(np.pad(np.asarray(patch), grow, "wrap")[:side, :side])
+        if rng.random() < 0.6:
+            patch = _recolour(patch, rng, log_uniform(rng, 0.5, 1.3), rng.uniform(0.6, 1.3), 0.5)
+        return patch, min(max(patch.width * scale, _SMALLEST), _LARGEST)
+
+
+def random_zoom(photo: Image.Image, rng: random.Random) -> float:
+    """Mostly near the photo's own sharpness; also as the pyramid or a large sensor would show it."""
+    if rng.random() < 0.12:
+        return log_uniform(rng, 1, 3)
+    return min(1, log_uniform(rng, 112, 700) / min(photo.size))
+
+
+def _recolour(
+    picture: Image.Image, rng: random.Random, contrast: float, saturation: float, swap: float
+) -> Image.Image:
+    mix = contrast * (saturation * np.eye(3) + (1 - saturation) * np.array(LUMA))
+    if rng.random() < swap:
+        mix = mix[rng.sample(range(3), 3)]
+    level = 128 * (1 - contrast) + rng.uniform(-25, 25)
+    offsets = [[level + rng.uniform(-8, 8)] for _ in range(3)]
+    return picture.convert("RGB", tuple(np.hstack([mix, offsets]).flatten()))
+
+
+def _stick(
+    scene: Image.Image,
+    mask: Image.Image,
+    picture: Image.Image,
+    size: float,
+    label: int,
+    rng: random.Random,
+) -> None:
+    side = round(size)
+    nearest = rng.random() < 0.3
+    resampler = Image.Resampling.NEAREST if nearest else random_resampler(rng)
+    picture = picture.resize((side, side), resampler)
+    if rng.random() < 0.25:  # uneven light
+        shade = Image.frombytes("L", (3, 3), bytes(rng.randint(140, 255) for _ in range(9)))
+        picture = ImageChops.multiply(picture, shade.resize(picture.size).convert("RGB"))
+    picture.putalpha(_outline(side, rng))
+    picture = picture.transpose(rng.choice(list(Image.Transpose))) if label else picture
+    if rng.random() < 0.8:
+        picture = _warp(picture, nearest, rng)
+    corner = tuple(round(rng.uniform(0.05, 0.95) * scene.width - each / 2) for each in picture.size)
+    alpha = picture.getchannel("A")
+    scene.paste(picture, (corner[0], corner[1]), alpha)
+    mask.paste(label, (corner[0], corner[1]), alpha)
+
+
+def _outline(side: int, rng: random.Random) -> Image.Image:
+    shape = rng.choices(("square", "oblong", "round", "free", "frame"), (60, 10, 12, 9, 9))[0]
+    outline = Image.new("L", (side, side))
+    draw, last = ImageDraw.Draw(outline), side - 1
+    if shape == "round":
+        draw.ellipse((0, 0, last, last), 255)
+    elif shape == "free":
+        corners = rng.randint(5, 12)
+        angles = [2 * math.pi * step / corners for step in range(corners)]
+        radii = [side / 2 * rng.uniform(0.5, 1.15) for _ in angles]
+        points = zip(angles, radii, strict=True)
+        draw.polygon(
+            [(side / 2 + r * math.cos(a), side / 2 + r * math.sin(a)) for a, r in points], 255
+        )
+    elif shape == "frame" and side > 40:
+        edge = rng.choice((draw.rectangle, draw.ellipse))
+        edge((0, 0, last, last), None, 255, rng.randint(4, side // 5))
+    else:
+        draw.rectangle((0, 0, last, last * (rng.uniform(0.3, 1) if shape == "oblong" else 1)), 255)
+    if shape != "frame" and side > 24 and rng.random() < 0.15:  # no edge at all
+        inset = rng.randint(2, side // 8)
+        faded = Image.new("L", (side, side))
+        faded.paste(outline.resize((side - 2 * inset,) * 2), (inset, inset))
+        outline = faded.filter(ImageFilter.BoxBlur(inset))
+    return outline
+
+
+def _warp(picture: Image.Image, nearest: bool, rng: random.Random) -> Image.Image:
+    """Turn it, and often tilt or bend it by moving its corners."""
+    side, angle = picture.width, rng.uniform(-1, 1) * rng.choice((0.2, 0.8, 0.8))
+    wobble = side * rng.choice((0, 0, 0.08, 0.15))
+    cos, sin = math.cos(angle), math.sin(angle)
+    canvas = math.ceil(side * (abs(cos) + abs(sin)) + 2 * wobble)
+    quad = []
+    for x, y in ((-1, -1), (-1, 1), (1, 1), (1, -1)):
+        for along in (x * cos - y * sin, x * sin + y * cos):
+            quad.append((side + canvas * along) / 2 + rng.uniform(-wobble, wobble))
+    resampler = Image.Resampling.NEAREST if nearest else Image.Resampling.BILINEAR
+    return picture.transform((canvas, canvas), Image.Transform.QUAD, quad, resampler)
+
+
+def _photograph(scene: Image.Image, rng: random.Random) -> Image.Image:
+    lens = rng.random()
+    if lens < 0.35:
+        scene = scene.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1.1)))
+    elif lens < 0.42:
+        scene = scene.filter(ImageFilter.UnsharpMask(1, rng.randint(40, 150), 0))
+    if rng.random() < 0.2:
+        shape = (scene.height, scene.width, rng.choice((1, 3)))
+        noise = np.random.default_rng(rng.getrandbits(32)).standard_normal(shape, np.float32)
+        noisy = np.asarray(scene) + noise * log_uniform(rng, 1.5, 12)
+        scene = Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
+    if rng.random() < 0.04:
+        scene = scene.convert("L").convert("RGB")
+    elif rng.random() < 0.02:  # the dither of a GIF
+        scene = scene.convert("P").convert("RGB")
+    if rng.random() < (0.75 if lens < 0.35 else 0.35):
+        file = io.BytesIO()
+        scene.save(file, "JPEG", quality=rng.randint(45, 95))
+        scene = Image.open(file)
+    return scene
