@@ -287,6 +287,13 @@ def test_an_mpo_loses_its_preview():
     assert opened(after).format == "JPEG" and after.count(b"\xff\xd8") == 1
 
 
+def test_an_imagej_stack_stays_readable_as_one():
+    stack = np.array(photo().split())
+    after = repaint(tiff(stack, imagej=True, metadata={"axes": "ZYX"}))
+    stack[:, *BOX] = 0
+    assert np.array_equal(tifffile.imread(BytesIO(after)), stack)
+
+
 def test_tiff_loses_reduced_pages():
     file = BytesIO()
     with tifffile.TiffWriter(file) as writer:

@@ -87,6 +87,7 @@ def describe(path):
         ("a.ts", "libx264", EVEN, "aac", "yuv420p"),
         ("a.mpg", "mpeg2video", EVEN, None, "yuv420p"),
         ("a.flv", "libx264", EVEN, None, "yuv420p"),
+        ("a.3gp", "h263", EVEN, None, "yuv420p"),
         ("a.wmv", "wmv2", EVEN, None, "yuv420p"),
     ],
 )
@@ -169,7 +170,7 @@ def test_nothing_painted_is_a_copy(tmp_path):
     assert paint(source, frames=())[0].read_bytes() == source.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.avi", "a.ts", "a.flv"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.avi", "a.ts", "a.flv", "a.wmv"])
 def test_truncated_video_is_an_error(tmp_path, name):
     source = make_video(tmp_path / name)
     source.write_bytes(source.read_bytes()[: source.stat().st_size * 3 // 4 | 1])

@@ -18,7 +18,8 @@ PICTURES = {
 }
 # Named as FFmpeg's muxers are.
 VIDEOS = {
-    "mp4": (".mp4", ".m4v", ".3gp"),
+    "mp4": (".mp4", ".m4v"),
+    "3gp": (".3gp",),
     "mov": (".mov",),
     "webm": (".webm",),
     "matroska": (".mkv",),
@@ -50,6 +51,7 @@ _SIGNATURES = {
         "bmp": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
         "gif": rb"GIF8[79]a",
         "mov": rb"....ftypqt  |\0...(moov|mdat|wide|free)",
+        "3gp": rb"....ftyp3g",
         "mp4": rb"....ftyp",
         "webm": rb"\x1a\x45\xdf\xa3.{,40}webm",
         "matroska": rb"\x1a\x45\xdf\xa3",

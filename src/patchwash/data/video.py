@@ -173,9 +173,9 @@ def _restore_outside(mask: np.ndarray, decoded: av.VideoFrame, edited: av.VideoF
 
 def _check_whole(file: BinaryIO, kind: str) -> None:
     """FFmpeg plays what is left of a cut file without a word, so compare the stated lengths."""
-    head, size = file.read(64), file.seek(0, 2)
+    head, size = file.read(4096), file.seek(0, 2)
     whole = True
-    if kind in ("mp4", "mov"):
+    if kind in ("mp4", "mov", "3gp"):
         check_boxes(file)
     elif kind in ("matroska", "webm") and (at := head.find(b"\x18\x53\x80\x67") + 4) > 3:
         width = 9 - head[at].bit_length()
@@ -184,6 +184,8 @@ def _check_whole(file: BinaryIO, kind: str) -> None:
         whole = length == unknown or at + width + length <= size
     elif kind == "avi":
         whole = head[4:8] == b"\xff" * 4 or int.from_bytes(head[4:8], "little") + 8 <= size
+    elif kind == "asf" and (at := head.find(b"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11")) > 0:
+        whole = int.from_bytes(head[at + 40 : at + 48], "little") <= size
     elif kind == "mpegts":
         whole = size % 188 == 0 or size % 192 == 0
     elif kind == "flv":  # each tag ends with its own length

@@ -56,7 +56,7 @@ class Heif(Picture):
         file.save(
             output,
             # The identity matrix is what lossless files use.
-            quality=-1 if nclx.get("matrix_coefficients") == 0 else self.lossy_quality(frames) - 20,
+            quality=-1 if nclx.get("matrix_coefficients") == 0 else self.lossy_quality(frames) - 15,
             chroma=max(image.info.get("chroma", 420) for image in self.file),
             tile_size=_TILE if max(self.file.size) > 2 * _TILE else 0,
             enc_params={"preset": "veryfast"},

@@ -38,6 +38,8 @@ class Tiff(Picture):
             or data[link:][: self.layout.offset.size] != self.layout.offset.pack(0)
         ):
             raise PatchwashError(TRUNCATED)
+        if self.file.is_imagej and self.file.series[0].is_truncated:
+            raise PatchwashError("TIFF stacks that list only their first page are not supported")
         self.pages = [page for page in pages if not page.is_reduced] or pages
         for page in pages:
             ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
@@ -121,6 +123,8 @@ def _write_page(writer: tifffile.TiffWriter, page: Any, frame: Frame) -> None:
         extrasamples=[0] * (channels - frame.colours),
         colormap=page.colormap if frame.palette is not None else None,
         metadata=None,
+        # ImageJ's readers expect an uncompressed stack's pixels in one run.
+        contiguous=page.parent.is_imagej and page.compression == COMPRESSION.NONE,
         maxworkers=1,
         **options,
     )
