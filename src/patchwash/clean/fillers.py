@@ -6,7 +6,7 @@ from torch.nn import functional
 
 # A pyramid cell counts as known once this share of it is. A low share carries the colours at a
 # hole's rim far inwards, which measured three points of top-1 better than a plain average.
-_KNOWN_SHARE = 1 / 16
+KNOWN_SHARE = 1 / 16
 
 
 class Filler(nn.Module):
@@ -49,5 +49,5 @@ def pyramid_fill(images: Tensor, holes: Tensor) -> Tensor:
         known = level[:, -1:]
         coarse = functional.interpolate(fill, level.shape[2:], mode="bilinear")
         colour = level[:, :-1] / known.clamp_min(1e-12)
-        fill = torch.lerp(coarse, colour, (known / _KNOWN_SHARE).clamp_max_(1))
+        fill = torch.lerp(coarse, colour, (known / KNOWN_SHARE).clamp_max_(1))
     return fill

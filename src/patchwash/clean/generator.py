@@ -31,8 +31,10 @@ class GeneratorFiller(Filler):
         self.to_pixels = nn.Conv2d(_WIDTHS[0], 3 * 4, 3, padding=1)
 
     def forward(self, images: Tensor, holes: Tensor) -> Tensor:
-        channels, height, width = images.shape[1:]
-        rough = pyramid_fill(images, holes)
+        return self.correct(pyramid_fill(images, holes), holes)
+
+    def correct(self, rough: Tensor, holes: Tensor) -> Tensor:
+        channels, height, width = rough.shape[1:]
         features = torch.cat([rough.expand(-1, 3, -1, -1) * 4 - 2, holes.to(rough.dtype)], 1)
         features = functional.pad(
             features, (0, -width % _STRIDE, 0, -height % _STRIDE), "replicate"

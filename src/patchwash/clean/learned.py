@@ -63,12 +63,16 @@ class LearnedLocator(Locator):
         """The score on the finest level's cells."""
         score = None
         for cells, core in reversed(levels):
-            nearby = functional.max_pool2d(core, 4, ceil_mode=True)
-            nearby = functional.max_pool2d(nearby, 2 * _CORE_REACH + 1, 1, _CORE_REACH)
-            here = cells.minimum(_resized(nearby, 4, cells.shape, "nearest") - self.threshold)
-            score = here if score is None else here.maximum(_resized(score, 2, here.shape))
+            score = self.level_score(cells, core, score)
         assert score is not None
         return score
+
+    def level_score(self, cells: Tensor, core: Tensor, coarser: Tensor | None) -> Tensor:
+        """One step of `combine`. The ONNX export traces it, so it must not branch on sizes."""
+        nearby = functional.max_pool2d(core, 4, ceil_mode=True)
+        nearby = functional.max_pool2d(nearby, 2 * _CORE_REACH + 1, 1, _CORE_REACH)
+        here = cells.minimum(_resized(nearby, 4, cells.shape, "nearest") - self.threshold)
+        return here if coarser is None else here.maximum(_resized(coarser, 2, here.shape))
 
     def _logits(self, images: Tensor) -> Tensor:
         for dim in (2, 3):

@@ -8,10 +8,10 @@ from patchwash.clean.locator import Locator
 from patchwash.clean.windows import spread_windows, window_sums
 from patchwash.images import as_float, to_grey
 
-_WINDOW = 15
-_STRIDE = 10
-_THRESHOLD = 0.1
-_STRENGTH = 2.3
+WINDOW = 15
+STRIDE = 10
+THRESHOLD = 0.1
+STRENGTH = 2.3
 _STRIP_PIXELS = 200_000
 
 
@@ -20,13 +20,13 @@ class LGSLocator(Locator):
 
     def forward(self, images: Tensor) -> Tensor:
         gradient = _normalised_gradient(images)
-        busy = _window_means(gradient.detach()) > _THRESHOLD
-        kept = spread_windows(busy, images.shape, _WINDOW, _STRIDE)
-        return torch.where(kept, gradient, 0).mul_(_STRENGTH).clamp_(max=1)
+        busy = _window_means(gradient.detach()) > THRESHOLD
+        kept = spread_windows(busy, images.shape, WINDOW, STRIDE)
+        return torch.where(kept, gradient, 0).mul_(STRENGTH).clamp_(max=1)
 
     def score(self, images: Tensor) -> Tensor:
-        excess = (_window_means(_normalised_gradient(images)) - _THRESHOLD) / _THRESHOLD
-        return spread_windows(excess, images.shape, _WINDOW, _STRIDE)
+        excess = (_window_means(_normalised_gradient(images)) - THRESHOLD) / THRESHOLD
+        return spread_windows(excess, images.shape, WINDOW, STRIDE)
 
 
 def _normalised_gradient(images: Tensor) -> Tensor:
@@ -46,6 +46,6 @@ def _normalised_gradient(images: Tensor) -> Tensor:
 
 def _window_means(gradient: Tensor) -> Tensor:
     for dim in (2, 3):
-        window = min(_WINDOW, gradient.shape[dim])
-        gradient = window_sums(gradient, dim, window, _STRIDE) / window
+        window = min(WINDOW, gradient.shape[dim])
+        gradient = window_sums(gradient, dim, window, STRIDE) / window
     return gradient

@@ -10,7 +10,7 @@ from patchwash.clean.windows import spread_windows, window_sums
 from patchwash.errors import PatchwashError
 from patchwash.images import white_level
 
-_BLOCKS_PER_SHORT_SIDE = 8
+BLOCKS_PER_SHORT_SIDE = 8
 _VALUES_IN_CACHE = 400_000
 _EXACT_ROWS = 256  # this many 16-bit steps still add up exactly in float32
 _SCORE_SCALE = 4  # a score of -1 lies a quarter under the fence
@@ -26,7 +26,7 @@ class TVRLocator(Locator):
         self.block = block
 
     def block_for(self, images: Tensor) -> int:
-        return self.block or max(2, math.ceil(min(images.shape[2:]) / _BLOCKS_PER_SHORT_SIDE))
+        return self.block or max(2, math.ceil(min(images.shape[2:]) / BLOCKS_PER_SHORT_SIDE))
 
     def surface(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Each block's TV (N x C x rows x columns) and each channel's fence, in whole levels."""
