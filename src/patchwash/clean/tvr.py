@@ -12,7 +12,7 @@ from patchwash.images import white_level
 
 BLOCKS_PER_SHORT_SIDE = 8
 _VALUES_IN_CACHE = 400_000
-_EXACT_ROWS = 256  # this many 16-bit steps still add up exactly in float32
+EXACT_ROWS = 256  # this many 16-bit steps still add up exactly in float32
 _SCORE_SCALE = 4  # a score of -1 lies a quarter under the fence
 
 
@@ -83,7 +83,7 @@ def _block_tv(images: Tensor, block: int) -> Tensor:
 def _column_steps(bands: Tensor) -> tuple[Tensor, Tensor]:
     """Sum |dy| and |dx| down each column of N x C x bands x rows x W, a few rows at a time."""
     tall = bands.shape[3]
-    rows = min(max(_VALUES_IN_CACHE * tall // max(1, bands.numel()), 8), _EXACT_ROWS)
+    rows = min(max(_VALUES_IN_CACHE * tall // max(1, bands.numel()), 8), EXACT_ROWS)
     for top in range(0, tall, rows):
         strip = _as_levels(bands[:, :, :, top : top + rows + 1])
         dy = strip.diff(dim=3).abs_().sum(3)
