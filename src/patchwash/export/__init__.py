@@ -1,0 +1,1 @@
+"""The whole cleaner as one ONNX graph."""
