@@ -12,7 +12,7 @@ def check_choice(what: str, name: str, choices: Collection[str]) -> None:
         raise PatchwashError(f"unknown {what} {name!r}: choose from {', '.join(choices)}")
 
 
-def check_at_least(least: float, **values: float) -> None:
+def check_at_least(least: float, **values: float | None) -> None:
     for name, value in values.items():
-        if not value >= least:
+        if value is not None and not value >= least:
             raise PatchwashError(f"{name} must be at least {least}, not {value}")

@@ -1,6 +1,7 @@
 """The image convention: a float tensor, N x C x H x W, in [0, 1]."""
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from patchwash.errors import PatchwashError
@@ -74,3 +75,9 @@ def to_grey(images: Tensor) -> Tensor:
         return images
     red, green, blue = images.split(1, -3)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+
+
+def to_picture(image: Tensor) -> Image.Image:
+    """One C x H x W image as 8-bit grey or RGB."""
+    pixels = (as_float(image.detach()).clamp(0, 1) * 255).round().byte().permute(1, 2, 0)
+    return Image.fromarray(pixels.squeeze(2).contiguous().cpu().numpy())

@@ -1,10 +1,12 @@
 """Images with their labels, checked once."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from patchwash.data.labelled import LabelledImages
 from patchwash.errors import PatchwashError
 from patchwash.images import check_images
 
@@ -43,6 +45,15 @@ class Batch:
             if classes is not None and not 0 <= classes.min() <= classes.max() < count:
                 stray = classes.min() if classes.min() < 0 else classes.max()
                 raise PatchwashError(f"{name}: the model has classes 0..{count - 1}, not {stray}")
+
+
+def read_batch(
+    data: LabelledImages, positions: Iterable[int], device: torch.device, target: int | None = None
+) -> Batch:
+    images, labels = zip(*(data[int(position)] for position in positions), strict=True)
+    classes = torch.tensor(labels, device=device)
+    targets = None if target is None else torch.full_like(classes, target)
+    return Batch(torch.stack(images).to(device), classes, targets)
 
 
 def pass_size(images: Tensor) -> int:

@@ -15,13 +15,53 @@ from patchwash.images import as_float
 from patchwash.threats.threat import Threat
 
 _MOMENTUM, _SPREAD_MOMENTUM = 0.8, 0.99
-_SMOOTHING = 0.05  # of a loss that is drawn anew at every step, as a share of the steps
+_SMOOTHING = 0.1  # the share of the steps over which a noisy loss is averaged
 
 
 class Found(NamedTuple):
     parameters: Tensor  #: the best iterate, finished
     queries: Tensor  #: per row
     blind: Tensor  #: per row: most steps had no usable gradient
+
+
+class _Adam:
+    """Adam for rows that drop out at different times."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.mean, self.spread = torch.zeros_like(like), torch.zeros_like(like)
+
+    def direction(self, rows: Tensor, gradient: Tensor, step: int) -> Tensor:
+        gradient = gradient.nan_to_num(0, 0, 0)
+        # Scaling each row to unit size keeps tiny gradients from underflowing when squared.
+        size = gradient.abs().mean(tuple(range(1, gradient.ndim)), True)
+        gradient = gradient / size.clamp_min(1e-37)
+        self.mean[rows] = mean = self.mean[rows].lerp(gradient, 1 - _MOMENTUM)
+        self.spread[rows] = spread = self.spread[rows].lerp(gradient.square(), 1 - _SPREAD_MOMENTUM)
+        bias = math.sqrt(1 - _SPREAD_MOMENTUM ** (step + 1)) / (1 - _MOMENTUM ** (step + 1))
+        return bias * mean / (spread.sqrt() + 1e-8)
+
+
+class _Best:
+    """Each row's best iterate, by its mean loss over the `memory` steps that led to it."""
+
+    def __init__(self, start: Tensor, memory: int) -> None:
+        self.parameters = start.clone()
+        self.loss = start.new_full((len(start),), math.inf)
+        self.recent = start.new_full((len(start), max(1, memory)), math.inf)
+
+    def offer(self, rows: Tensor, current: Tensor, loss: Tensor, step: int) -> None:
+        self.recent[rows, step % self.recent.shape[1]] = loss
+        mean = self.recent[rows].mean(1)
+        better = mean < self.loss[rows]
+        self.parameters[rows[better]] = current[rows[better]]
+        self.loss[rows[better]] = mean[better]
+
+    def offer_last(self, current: Tensor) -> None:
+        """Under a noisy loss, an earlier iterate must win by more than luck would explain."""
+        memory = self.recent.shape[1]
+        luck = 3 * self.recent.std(1) / math.sqrt(memory) if memory > 2 else math.inf
+        better = self.recent.mean(1) <= self.loss + luck
+        self.parameters[better] = current[better]
 
 
 @dataclass(frozen=True)
@@ -64,51 +104,40 @@ class Descent:
         scenes: Callable[[Tensor], tuple[Batch, Tensor]],
         confirm: Callable[[Tensor, Tensor], Tensor] | None,
     ) -> Found:
-        current, best = start.clone(), start.clone()
-        mean, spread = torch.zeros_like(start), torch.zeros_like(start)
+        current, adam = start.clone(), _Adam(start)
+        best = _Best(start, 1 if confirm else round(_SMOOTHING * self.steps))
         rows = torch.arange(len(start), device=start.device)
-        queries, usable = torch.zeros_like(rows), torch.zeros_like(rows)
-        best_loss, running = start.new_full(rows.shape, math.inf), start.new_zeros(rows.shape)
-        memory = 1.0 if confirm else max(1.0, _SMOOTHING * self.steps)
+        queries, blind_steps, refusals, next_check = (torch.zeros_like(rows) for _ in range(4))
         # Fixed scenes are assessed once more, since the last iterate may be the best.
         for step in range(self.steps + bool(confirm)):
             batch, draws = scenes(rows)
-            loss, met, gradient = self._assess(current[rows], batch, draws, step < self.steps)
+            moving = step < self.steps
+            loss, met, gradient = self._assess(current[rows], batch, draws, moving)
             queries[rows] += len(batch) // len(rows)
-            running[rows] = running[rows].lerp(
-                loss.nan_to_num(1e9), max(1 / memory, 1 / (step + 1))
-            )
-            better = running[rows] < best_loss[rows]
-            if step < memory - 1:  # too few scenes yet to tell luck from merit
-                better[:] = False
-            solved = torch.zeros_like(met)
-            if confirm and met.any():
-                solved[met] = confirm(self.threat.finish(current[rows[met]]), rows[met])
-                queries[rows[met]] += 1
-            kept = rows[better | solved]
-            best[kept], best_loss[kept] = current[kept], running[kept]
+            usable = gradient.isfinite().flatten(1).all(1) & gradient.flatten(1).any(1)
+            blind_steps[rows] += ~(usable | met) & moving
 
-            healthy = gradient.isfinite().flatten(1).all(1) & gradient.flatten(1).any(1)
-            usable[rows] += healthy | met
-            gradient = gradient.nan_to_num(0, 0, 0)
-            # Scaling by each row's own size keeps tiny gradients from underflowing when squared.
-            size = gradient.abs().mean(tuple(range(1, gradient.ndim)), True)
-            gradient = gradient / size.clamp_min(1e-37)
-            mean[rows] = mean[rows].lerp(gradient, 1 - _MOMENTUM)
-            spread[rows] = spread[rows].lerp(gradient.square(), 1 - _SPREAD_MOMENTUM)
-            bias = math.sqrt(1 - _SPREAD_MOMENTUM ** (step + 1)) / (1 - _MOMENTUM ** (step + 1))
-            rate = self.step_size * bias * (1 + math.cos(math.pi * step / max(1, self.steps))) / 2
-            moved = current[rows] - rate * mean[rows] / (spread[rows].sqrt() + 1e-8)
+            solved = met & (next_check[rows] <= step) & bool(confirm)
+            if confirm and solved.any():
+                asked = rows[solved]
+                solved[solved.clone()] = confirm(self.threat.finish(current[asked]), asked)
+                queries[asked] += 1
+                # Where the real pipeline keeps disagreeing, it is asked ever less often.
+                next_check[asked] = step + 2 ** refusals[asked]
+                refusals[asked] += 1
+            best.offer(rows, current, loss.masked_fill(solved, -math.inf), step)
+
+            rate = self.step_size * (1 + math.cos(math.pi * step / max(1, self.steps))) / 2
+            moved = current[rows] - rate * adam.direction(rows, gradient, step)
             current[rows] = self.threat.project(moved, as_float(batch.images[: len(rows)]))
-            if not confirm and better.any():  # the noisy loss lags, so its minimum takes the step
-                best[rows[better]] = current[rows[better]]
-            usable[rows[solved]] = self.steps
+            if self.on_step and moving:
+                self.on_step(step + 1)
             rows = rows[~solved]
-            if self.on_step:
-                self.on_step(min(step + 1, self.steps))
             if not len(rows):
                 break
-        return Found(self.threat.finish(best), queries, 2 * usable < self.steps)
+        if not confirm:
+            best.offer_last(current)
+        return Found(self.threat.finish(best.parameters), queries, 2 * blind_steps > self.steps)
 
     def _assess(
         self, parameters: Tensor, batch: Batch, draws: Tensor, differentiate: bool

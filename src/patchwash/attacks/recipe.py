@@ -81,11 +81,11 @@ class PatchRecipe:
         step_size = self.step_size or (_STEALTHY_STEP if self.stealth else _STEP)
         return Descent(victim, threat, goal, steps, step_size, through, on_step)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, threat: Patches) -> dict[str, Any]:
         """The settings as JSON. A free shape is stored as the patch's alpha."""
         described = {field.name: getattr(self, field.name) for field in fields(self)}
         described["shape"] = self.shape if isinstance(self.shape, str) else "free"
-        described["pose"] = self.pose and asdict(self.pose)
+        described["pose"] = asdict(threat.pose)
         described["camera"] = self.camera and asdict(self.camera)
         described["palette"] = self.palette if self.print_weight else None
         del described["defense"]

@@ -38,6 +38,7 @@ class Victim:
             defense, self.models = model[0], [nn.Sequential(*list(model)[1:])]
         self.defense, self.bfloat16 = defense, bfloat16
         self.returns_probabilities = False
+        self._stand_ins = self.models
         self._searched: list[Forward] = []
 
     @classmethod
@@ -47,15 +48,22 @@ class Victim:
     def behind(self, defense: nn.Module | None) -> "Victim":
         """The same models with another defence, sharing their search copies."""
         other = Victim(self.models, defense, self.bfloat16)
-        other._searched = self._searched
+        other._stand_ins, other._searched = self._stand_ins, self._searched
+        return other
+
+    def standing_in_for(self, wrapper: nn.Module) -> "Victim":
+        """Judge with `wrapper`, a slow classifier built on these models, but search with them."""
+        other = Victim(wrapper, None, self.bfloat16)
+        other._stand_ins, other._searched = self._stand_ins, self._searched
         return other
 
     @contextmanager
     def session(self, seed: int, device: torch.device) -> Iterator[torch.Generator]:
         """Run an attack whatever mode the caller is in, and put everything back afterwards."""
         with ExitStack() as stack:
-            for module in [*self.given, *([self.defense] if self.defense is not None else [])]:
-                stack.enter_context(frozen(module))
+            for module in (*self.given, *self._stand_ins, self.defense):
+                if module is not None:
+                    stack.enter_context(frozen(module))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(device.type, enabled=False))
@@ -84,7 +92,7 @@ class Victim:
 
     def search_logits(self, images: Tensor, through: Through) -> Tensor:
         if not self._searched:
-            self._searched += [search_copy(m, images[:1], self.bfloat16) for m in self.models]
+            self._searched += [search_copy(m, images[:1], self.bfloat16) for m in self._stand_ins]
         if self.defense is not None and through == "gradient":
             images = self.defend(images)
         elif self.defense is not None and through == "bpda":

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
@@ -13,6 +14,7 @@ import numpy as np
 from patchwash.clean.cleaner import Cleaner
 from patchwash.clean.plan import Job
 from patchwash.clean.regions import Finding
+from patchwash.clean.steady import SteadyMask
 from patchwash.data.atomic import atomic_path
 from patchwash.data.frame import Frame
 from patchwash.data.kinds import VIDEOS
@@ -105,7 +107,7 @@ def _clean_video(job: Job, cleaner: Cleaner, report: Report, on_progress: OnProg
     from patchwash.data.video import Moment, edit_video
     from patchwash.data.video_writer import MaskWriter
 
-    clean = cleaner.clean_pixels  # called once for each frame of this video, in order
+    clean = partial(cleaner.clean_pixels, steady=SteadyMask())
     with ExitStack() as stack:
         partials = [stack.enter_context(atomic_path(p)) for p in (job.output, job.mask) if p]
         on_progress(0, partials)

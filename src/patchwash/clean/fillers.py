@@ -40,8 +40,7 @@ def pyramid_fill(images: Tensor, holes: Tensor) -> Tensor:
     level = torch.cat([torch.where(holes, 0, images), (~holes).to(images.dtype)], 1)
     levels = [level]
     while max(level.shape[2:]) > 1:
-        half = [(side + 1) // 2 for side in level.shape[2:]]
-        level = functional.interpolate(level, half, mode="bilinear", antialias=True)
+        level = _halved(level)
         levels.append(level)
     known = levels.pop()[:, -1:]
     fill = torch.where(known > 0, level[:, :-1] / known.clamp_min(1e-12), 0.5)
@@ -51,3 +50,10 @@ def pyramid_fill(images: Tensor, holes: Tensor) -> Tensor:
         colour = level[:, :-1] / known.clamp_min(1e-12)
         fill = torch.lerp(coarse, colour, (known / KNOWN_SHARE).clamp_max_(1))
     return fill
+
+
+def _halved(level: Tensor) -> Tensor:
+    half = [(side + 1) // 2 for side in level.shape[2:]]
+    if half[1] == 1 < half[0]:  # torch 2.14 resizes to a width of 1 wrongly, but not to a height
+        return _halved(level.mT).mT
+    return functional.interpolate(level, half, mode="bilinear", antialias=True)

@@ -54,6 +54,6 @@ class LocatorNet(nn.Module):
     def for_inference(self) -> "LocatorNet":
         """Fold each BatchNorm into its convolution and freeze, in place."""
         for block in [each for each in self.eval().modules() if isinstance(each, nn.Sequential)]:
-            block[0] = fuse_conv_bn_eval(*block)  # type: ignore[type-var]
+            block[0] = fuse_conv_bn_eval(*block)
             del block[1]
-        return self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.requires_grad_(False).to(memory_format=torch.channels_last)

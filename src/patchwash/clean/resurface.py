@@ -51,8 +51,8 @@ def pad_cells(cells: Tensor) -> Tensor:
 
 def enlarge(padded: Tensor, rows: slice, columns: slice, step: int) -> Tensor:
     """One box of a picture enlarged `step` times, from its `pad_cells`."""
-    cells = [slice(span.start // step, (span.stop - 1) // step + 3) for span in (rows, columns)]
-    large = functional.interpolate(padded[(..., *cells)], scale_factor=step, mode="bilinear")
+    y, x = (slice(span.start // step, (span.stop - 1) // step + 3) for span in (rows, columns))
+    large = functional.interpolate(padded[:, :, y, x], scale_factor=step, mode="bilinear")
     for dim, span in ((2, rows), (3, columns)):
         large = large.narrow(dim, step + span.start % step, span.stop - span.start)
     return large

@@ -31,4 +31,4 @@ def load_weights(build: Callable[[], Net], path: Path, kind: str) -> tuple[Net, 
         net.load_state_dict(weights)
     except RuntimeError as error:
         raise PatchwashError(f"the {kind} in {path} do not fit this network") from error
-    return net.to(memory_format=torch.channels_last), info  # type: ignore[call-overload]
+    return net.to(memory_format=torch.channels_last), info

@@ -33,7 +33,7 @@ def spread_windows(values: Tensor, size: tuple[int, ...], window: int, stride: i
 @lru_cache(maxsize=256)
 @torch.inference_mode(False)  # cached indices may later be saved for a backward pass
 def _coverage(size: int, window: int, stride: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Split the axis into runs of pixels under the same windows: those windows, each pixel's run."""
+    """The windows over each run of pixels that share them, and each pixel's run."""
     starts = torch.tensor(window_starts(size, window, stride), device=device)
     pixels = torch.arange(size, device=device)
     run_starts = torch.cat([starts, starts + window]).unique()[:-1]

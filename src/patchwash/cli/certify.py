@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from patchwash.cli import options
-from patchwash.cli.console import progress_bar
+from patchwash.cli.console import format_share, progress_bar
 from patchwash.data.atomic import write_atomically
 
 app = typer.Typer(no_args_is_help=True, help="Prove how accurate a model stays under any attack.")
@@ -41,6 +41,7 @@ def patch_cleanser(
     import torch
     from torch.utils.data import DataLoader
 
+    from patchwash.audit.intervals import share
     from patchwash.certify import PatchCleanser
     from patchwash.certify.certificate import votes
     from patchwash.models.fit import load_data_for
@@ -61,17 +62,14 @@ def patch_cleanser(
             update(len(rows))
 
     accuracy = {
-        "clean": _share([row["undefended"] == row["label"] for row in rows]),
-        "defended": _share([row["prediction"] == row["label"] for row in rows]),
-        "certified": _share([row["certified"] for row in rows]),
+        "clean": share([row["undefended"] == row["label"] for row in rows]),
+        "defended": share([row["prediction"] == row["label"] for row in rows]),
+        "certified": share([row["certified"] for row in rows]),
     }
     threat = "one upright square patch" if patches == 1 else "two upright square patches"
     print(f"PatchCleanser on {len(rows)} images, against {threat} of up to {patch_size} px")
-    for name, share in accuracy.items():
-        low, high = share["interval"]
-        print(
-            f"{name + ' accuracy':19}{share['value']:7.1%}  (95% interval {low:.1%} to {high:.1%})"
-        )
+    for name, figure in accuracy.items():
+        print(format_share(f"{name} accuracy", figure))
     if output:
         report = {
             "format_version": _FORMAT_VERSION,
@@ -86,10 +84,3 @@ def patch_cleanser(
             "images": rows,
         }
         write_atomically(output, json.dumps(report, indent=2).encode())
-
-
-def _share(outcomes: list[bool]) -> dict[str, Any]:
-    from patchwash.audit.intervals import wilson
-
-    hits, count = sum(outcomes), len(outcomes)
-    return {"value": hits / count, "interval": wilson(hits, count)}

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from patchwash.clean.choices import METHODS
+from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.cli import options
 from patchwash.cli.console import print_error, print_note, progress_bar
 
@@ -19,8 +19,10 @@ def clean(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A folder, or a file name for one input file.")
     ],
-    method: options.Method = METHODS[0],
+    method: options.Method = DEFAULT_METHOD,
     filler: options.Filler = None,
+    sensitivity: options.Sensitivity = None,
+    weights: options.Weights = None,
     block: options.Block = None,
     filler_weights: options.FillerWeights = None,
     masks: Annotated[
@@ -41,6 +43,8 @@ def clean(
     settings = {
         "method": method,
         "filler": filler,
+        "sensitivity": sensitivity,
+        "weights": weights,
         "block": block,
         "filler_weights": filler_weights,
     }

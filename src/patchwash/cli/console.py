@@ -1,8 +1,9 @@
 """Progress and errors, on standard error. Users' text is never read as markup."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -16,6 +17,12 @@ def print_note(message: str) -> None:
 
 def print_error(message: str) -> None:
     print_note(f"error: {message}")
+
+
+def format_share(label: str, share: Mapping[str, Any] | None) -> str:
+    assert share, "there was nothing to count"
+    low, high = share["interval"]
+    return f"{label:19}{share['value']:7.1%}  (95% interval {low:.1%} to {high:.1%})"
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """The `patchwash` command."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from patchwash import __version__
-from patchwash.cli import certify, clean, train
-from patchwash.cli.console import print_error
+from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, train
+from patchwash.cli.console import print_error, print_note
 from patchwash.errors import PatchwashError
 
 app = typer.Typer(
@@ -17,7 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo.demo)
 app.command()(clean.clean)
+app.command()(inspect.inspect)
+app.command()(attack.attack)
+app.command()(audit.audit)
+app.command()(export.export)
 app.add_typer(certify.app, name="certify")
 app.add_typer(train.app, name="train")
 
@@ -40,7 +46,9 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="patchwash")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print_note(f"warning: {message}")
+            app(arguments, prog_name="patchwash")
     except (PatchwashError, OSError) as error:
         print_error(str(error))
         sys.exit(1)

@@ -11,23 +11,31 @@ from patchwash.errors import PatchwashError
 Method = Annotated[str, typer.Option(help=f"How to find patches: {', '.join(METHODS)}.")]
 Filler = Annotated[
     str | None,
-    typer.Option(help=f"How to paint over them: {', '.join(FILLERS)}. LGS defaults to black."),
+    typer.Option(
+        help=f"How to paint over them: {', '.join(FILLERS)}. Each method has its default."
+    ),
 ]
 Block = Annotated[
     int | None, typer.Option(help="TVR's block in pixels; by default 1/8 of the short side.")
+]
+Sensitivity = Annotated[
+    float | None,
+    typer.Option(help="From 0 (fewest false alarms) to 1 (fewest misses); by default 0.5."),
+]
+Weights = Annotated[
+    Path | None, typer.Option(help="The learned locator's weights, from `train locator`.")
 ]
 FillerWeights = Annotated[
     Path | None, typer.Option(help="The generator's weights, from `train inpainter`.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes every random choice.")]
-Model = Annotated[
-    str,
-    typer.Option(
-        help="timm/NAME, torchvision/NAME, a Hugging Face name, module:attribute, "
-        "file.py:attribute or file.onnx."
-    ),
-]
+MODEL_HELP = (
+    "timm/NAME, torchvision/NAME, a Hugging Face name, module:attribute, "
+    "file.py:attribute or file.onnx."
+)
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
+Target = Annotated[str | None, typer.Option(help="The class to aim at, by index or name.")]
 Data = Annotated[
     Path, typer.Option(help="Class folders, a folder with labels.csv, or MNIST-style IDX files.")
 ]
@@ -40,3 +48,9 @@ def check_output(path: Path, overwrite: bool) -> None:
         raise PatchwashError(f"{path} is a folder: name a file")
     if path.exists() and not overwrite:
         raise PatchwashError(f"{path} exists: pass --overwrite to replace it")
+
+
+def class_index(target: str | None, class_names: list[str] | None) -> int | None:
+    from patchwash.data.class_labels import find_class
+
+    return None if target is None else find_class(target, class_names)

@@ -12,7 +12,9 @@ app = typer.Typer(
     no_args_is_help=True, help="Train weights on your photos. Repeat a stopped run to resume it."
 )
 
-Photos = Annotated[Path, typer.Option(help="A folder of photos without patches; no labels needed.")]
+Photos = Annotated[
+    list[Path], typer.Option(help="A folder of photos without patches. Repeat it for several.")
+]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")]
 
 

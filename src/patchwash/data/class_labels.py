@@ -47,6 +47,19 @@ def resolve_labels(listing: Listing, class_names: list[str] | None, class_count:
     return [found[label][0] for label in listing.labels]
 
 
+def find_class(label: str, class_names: list[str] | None) -> int:
+    """One class, as an index or a name. An index is left for the model to check."""
+    if (number := _as_number(label)) is not None:
+        return number
+    if not class_names:
+        raise PatchwashError(f"the model does not name its classes: give {label!r} as an index")
+    classes = _Classes(class_names, len(class_names))
+    found = classes.find(label)
+    if len(found) != 1:
+        raise PatchwashError(f"{label!r} {_explain(label, {label: found}, classes, None)}")
+    return found[0]
+
+
 def _as_number(label: str) -> int | None:
     if not _NUMBER.fullmatch(label.strip()):
         return None

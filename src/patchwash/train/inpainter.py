@@ -1,11 +1,10 @@
 """Train the generator filler with the TVR paper's reconstruction and adversarial losses."""
 
-from collections.abc import Callable
-from functools import lru_cache
+import random
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
@@ -13,16 +12,15 @@ from torch.nn import functional
 
 from patchwash.clean.generator import KIND, GeneratorFiller
 from patchwash.clean.weights_file import save_weights
-from patchwash.data.pictures import find_pictures, read_rgb
-from patchwash.errors import PatchwashError, check_at_least
-from patchwash.images import as_float
+from patchwash.errors import check_at_least
 from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.isolation import isolated
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.holes import random_holes
+from patchwash.train.photos import Photos, find_photos, random_crop, to_tensor
 
 _PHOTO_SIDE = 256
 _CROP = 128
-_CACHED_PHOTOS = 4000
 _LEARNING_RATE = 1e-3
 _CRITIC_LEARNING_RATE = 2e-4
 _PIXEL_WEIGHT = 4.0
@@ -30,7 +28,7 @@ _ADVERSARIAL_WEIGHT = 0.01
 
 
 def train_inpainter(
-    data: Path,
+    data: Sequence[Path],
     output: Path,
     *,
     steps: int,
@@ -45,28 +43,35 @@ def train_inpainter(
     feature maps, since the fill is meant for a model's eyes.
     """
     check_at_least(1, steps=steps, batch_size=batch_size)
-    photos = find_pictures(data)
-    if not photos:
-        raise PatchwashError(f"found no photos in {data}")
-    recipe = {"photos": len(photos), "steps": steps, "batch_size": batch_size}
-    recipe |= {"features": features, "seed": seed}
+    photos = Photos(find_photos(data), _PHOTO_SIDE)
+    recipe = {
+        "photos": len(photos),
+        "steps": steps,
+        "batch_size": batch_size,
+        "features": features,
+        "seed": seed,
+    }
 
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         filler, critic = _new_filler(), _new_critic()
         feature_loss = _FeatureLoss(features) if features else None
     networks = nn.ModuleDict({"filler": filler, "critic": critic})
-    networks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    networks.to(memory_format=torch.channels_last)
     filler_optimizer = torch.optim.Adam(filler.parameters(), betas=(0.9, 0.99))
     critic_optimizer = torch.optim.Adam(critic.parameters(), _CRITIC_LEARNING_RATE, (0.5, 0.99))
     checkpoint = Checkpoint(output, recipe, networks, [filler_optimizer, critic_optimizer])
-    read = lru_cache(_CACHED_PHOTOS)(lambda index: _read_small(photos[index]))
     fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
 
     for step in checkpoint.remaining(steps):
         generator = torch.Generator().manual_seed(hash((seed, step)))
-        chosen = torch.randint(len(photos), (batch_size,), generator=generator).tolist()
-        clean = torch.stack([_random_crop(read(index), generator) for index in chosen])
+        rng = random.Random(f"inpainter {seed} {step}")
+        clean = to_tensor(
+            [
+                random_crop(photos.pick(rng), _CROP, rng, 1 / rng.uniform(0.8, 1.5))
+                for _ in range(batch_size)
+            ]
+        )
         holes = random_holes(batch_size, _CROP, generator)
         with fast:
             filled = torch.where(holes, filler(clean, holes), clean)
@@ -109,9 +114,12 @@ class _FeatureLoss:
     """Squared distance between a frozen model's feature maps, relative to their spread."""
 
     def __init__(self, name: str) -> None:
-        self.model = timm.create_model(name, pretrained=True, features_only=True)
+        with isolated(f"cannot load the timm model {name!r}"):
+            self.model = timm.create_model(
+                name.removeprefix("timm/"), pretrained=True, features_only=True
+            )
         self.model.eval().requires_grad_(False)
-        self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model.to(memory_format=torch.channels_last)
         config = timm.data.resolve_model_data_config(self.model)
         self.mean, self.std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
 
@@ -121,19 +129,3 @@ class _FeatureLoss:
 
     def _maps(self, images: Tensor) -> list[Tensor]:
         return self.model((images - self.mean) / self.std)[-3:]
-
-
-def _read_small(path: Path) -> Tensor:
-    photo = as_float(torch.from_numpy(np.ascontiguousarray(read_rgb(path))).permute(2, 0, 1))
-    size = [round(side * _PHOTO_SIDE / min(photo.shape[1:])) for side in photo.shape[1:]]
-    photo = functional.interpolate(photo[None], size, mode="bilinear", antialias=True)[0]
-    return photo.mul(255).round().byte()
-
-
-def _random_crop(photo: Tensor, generator: torch.Generator) -> Tensor:
-    zoom, down, across, flip = torch.rand(4, generator=generator).tolist()
-    side = round(_CROP * (0.8 + 0.7 * zoom))
-    top, left = int(down * (photo.shape[1] - side)), int(across * (photo.shape[2] - side))
-    crop = as_float(photo[None, :, top : top + side, left : left + side])
-    crop = functional.interpolate(crop, _CROP, mode="bilinear", antialias=True)[0]
-    return crop.flip(2) if flip < 0.5 else crop

@@ -15,13 +15,11 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from patchwash.attacks.spread import spread_patch
-from patchwash.clean.learned import KIND, LearnedLocator
 from patchwash.clean.locator_net import CELL, LocatorNet
-from patchwash.clean.weights_file import load_weights, save_weights
+from patchwash.images import to_picture
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.train.checkpoint import Checkpoint
-from patchwash.train.mining import alarm_levels, mine_hard_negatives
-from patchwash.train.patch_pool import to_picture
+from patchwash.train.mining import mine_hard_negatives
 from patchwash.train.photos import Photos, random_crop, to_tensor
 from patchwash.train.scenes import Scenes
 
@@ -52,7 +50,7 @@ def fit(
     steps = recipe["steps"]
     stem = net.stem[0]
     parametrize.register_parametrization(stem, "weight", _FavourDetail())
-    net.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net.train().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(
         [
             {"params": [p for p in net.parameters() if p.ndim > 1], "weight_decay": 0.05},

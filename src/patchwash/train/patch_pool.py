@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from patchwash.attacks.batch import Batch
 from patchwash.attacks.descent import Descent
 from patchwash.attacks.goals import Fool
 from patchwash.attacks.victim import Victim
+from patchwash.images import to_picture
 from patchwash.scene.pose import Pose
 from patchwash.threats.patches import Patches
 from patchwash.train.photos import Photos, log_uniform, random_crop, subject_of, to_tensor
@@ -39,10 +39,6 @@ def make_patches(
             patches += map(to_picture, _attack_group(victim, photos, rng, generator))
         on_done(min(len(patches), count))
     return patches[:count]
-
-
-def to_picture(patch: Tensor) -> Image.Image:
-    return Image.fromarray(np.ascontiguousarray((patch * 255).round().byte().permute(1, 2, 0)))
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Scenes:
 
 
 def random_zoom(photo: Image.Image, rng: random.Random) -> float:
-    """Mostly near the photo's own sharpness; also as the pyramid or a large sensor would show it."""
+    """Mostly near the photo's own sharpness; also as the pyramid or a large sensor shows it."""
     if rng.random() < 0.12:
         return log_uniform(rng, 1, 3)
     return min(1, log_uniform(rng, 112, 700) / min(photo.size))

@@ -1,0 +1,83 @@
+"""The defences under audit, whatever form they come in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from patchwash.attacks.victim import Victim
+from patchwash.certify import PatchCleanser
+from patchwash.clean.choices import METHODS
+from patchwash.clean.cleaner import Cleaner
+from patchwash.errors import PatchwashError, check_choice
+from patchwash.models.isolation import isolated
+from patchwash.models.search import in_own_precision
+from patchwash.models.user_code import load_attribute
+
+NO_DEFENSE = "none"
+Defenses = Mapping[str, nn.Module | str | None]
+
+
+@dataclass(frozen=True)
+class Defense:
+    name: str
+    module: nn.Module | None
+    victim: Victim  #: the whole defended pipeline
+
+    @property
+    def cleaner(self) -> nn.Module | None:
+        """The step in front of the model, if that is the defence's form."""
+        return self.victim.defense
+
+
+def prepare_defenses(
+    model: nn.Module, defenses: Defenses, sample: Tensor, certified_side: int
+) -> list[Defense]:
+    """No defence, then the given ones: names, or modules that give images or logits."""
+    bare = Victim(model)
+    prepared = [Defense(NO_DEFENSE, None, bare)]
+    for name, module in defenses.items():
+        if isinstance(module, str):
+            module = _by_name(module, model, certified_side, sample.device)
+        if module is None:
+            continue
+        if name == NO_DEFENSE:
+            raise PatchwashError(f"the name {NO_DEFENSE!r} is kept for the undefended model")
+        if not isinstance(module, nn.Module):
+            raise PatchwashError(f"defence {name!r} must be an nn.Module, not {type(module)}")
+        if isinstance(module, PatchCleanser):
+            victim = Victim(module.model).standing_in_for(module)
+        elif _gives_logits(name, module, sample):
+            victim = Victim(module)
+        elif bare.defense is None:
+            victim = bare.behind(module)
+        else:
+            victim = Victim(model, module)
+        prepared.append(Defense(str(name), module, victim))
+    return prepared
+
+
+def defense_by_name(name: str, *also: str) -> nn.Module | None:
+    """A cleaner, the user's module or None. `also` names other choices, for the error."""
+    if ":" in name:
+        return load_attribute(name)
+    check_choice("defence", name.lower(), (NO_DEFENSE, *METHODS, *also, "module:attribute"))
+    return None if name.lower() == NO_DEFENSE else Cleaner(name.lower())
+
+
+def _by_name(name: str, model: nn.Module, side: int, device: torch.device) -> nn.Module | None:
+    if name.lower().replace("-", "").replace("_", "") == "patchcleanser":
+        return PatchCleanser(model, side)
+    module = defense_by_name(name, "patchcleanser")
+    return None if module is None else module.to(device)
+
+
+def _gives_logits(name: str, module: nn.Module, sample: Tensor) -> bool:
+    with isolated(f"defence {name!r} fails"), Victim(module).session(0, sample.device):
+        output = in_own_precision(module)(sample)
+    if output.ndim not in (2, 4) or len(output) != len(sample):
+        raise PatchwashError(
+            f"defence {name!r} must return images or logits, not shape {tuple(output.shape)}"
+        )
+    return output.ndim == 2

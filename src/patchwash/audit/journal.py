@@ -1,0 +1,65 @@
+"""Finished pieces of an audit, kept on disk so that a killed run resumes to the same result."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchwash.data.atomic import write_atomically
+from patchwash.data.tensor_file import load_tensors, save_tensors
+
+_KIND = "an audit's patch"
+
+
+def digest(*parts: Any) -> str:
+    """A fingerprint of tensors, modules (their layout, settings and weights) and plain values."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, nn.Module):
+            settings = [
+                (type(module).__qualname__, key, value)
+                for module in part.modules()
+                for key, value in vars(module).items()
+                if isinstance(value, int | float | str) and key != "training"
+            ]
+            part = digest(settings, *part.state_dict().values())
+        if isinstance(part, Tensor):
+            state.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        else:
+            state.update(repr(part).encode())
+    return state.hexdigest()[:32]
+
+
+class Journal:
+    """Each piece is filed under all that it depends on, so a changed run never reuses it."""
+
+    def __init__(self, output: Path | None) -> None:
+        self.folder = output and output / ".patchwash-progress"
+
+    def value(self, key: str, compute: Callable[[], Any]) -> Any:
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"{key}.json"
+        try:
+            return json.loads(path.read_bytes())
+        except (FileNotFoundError, json.JSONDecodeError):
+            value = compute()
+        write_atomically(path, json.dumps(value).encode())
+        return value
+
+    def tensors(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"{key}.safetensors"
+        if not path.exists():
+            save_tensors(path, _KIND, compute(), {})
+        return load_tensors(path, _KIND)[0]
+
+    def discard(self) -> None:
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,90 @@
+"""What the audit notes about each image under each attack."""
+
+import base64
+import io
+import time
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from patchwash.attacks.batch import Batch
+from patchwash.attacks.victim import Victim
+from patchwash.images import to_picture
+
+_PASS = 4
+_THUMBNAIL = 224
+
+
+@dataclass
+class Record:
+    image: int  #: position in the audited data
+    rank: int  #: of the true label; 0 means correct
+    prediction: int
+    target_rank: int | None = None
+    inconclusive: bool = False
+    masked: float | None = None  #: share of the image that the defence masked
+    found: float | None = None  #: share of the patch that it masked
+    precision: float | None = None  #: share of its mask that lay on the patch
+    seconds: float | None = None  #: per image, noted once for each pass
+    pictures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def correct(self) -> bool:
+        return self.rank == 0
+
+
+def measure(
+    victim: Victim, batch: Batch, positions: list[int], images: Tensor, truth: Tensor | None
+) -> list[Record]:
+    """Run the real pipeline on attacked `images`, whose true mask is `truth`."""
+    records = []
+    locate = getattr(victim.defense, "locate", None)
+    for rows in batch.rows().split(_PASS):
+        started = time.perf_counter()
+        logits = victim.logits(images[rows])[0].cpu()
+        seconds = (time.perf_counter() - started) / len(rows)
+        masks = locate(images[rows]) > 0 if locate else None
+        for order, row in enumerate(rows.tolist()):
+            label, scores = int(batch.labels[row]), logits[order]
+            record = Record(positions[row], _rank(scores, label), int(scores.argmax()))
+            record.seconds = None if order else seconds
+            if batch.targets is not None and batch.targets[row] != label:
+                record.target_rank = _rank(scores, int(batch.targets[row]))
+            if masks is not None:
+                _localise(record, masks[order], None if truth is None else truth[row] > 0)
+            records.append(record)
+    return records
+
+
+def illustrate(victim: Victim, clean: Tensor, attacked: Tensor) -> dict[str, str]:
+    """One row of the gallery, as data URIs."""
+    images = {"clean": clean, "attacked": attacked}
+    if locate := getattr(victim.defense, "locate", None):
+        images["mask"] = locate(attacked[None])[0].float()
+    if victim.defense is not None:
+        images["cleaned"] = victim.defend(attacked[None])[0]
+    return {name: _data_uri(image) for name, image in images.items()}
+
+
+def _rank(scores: Tensor, label: int) -> int:
+    """Ties go to the lower class, as with argmax; NaN never counts as a right answer."""
+    if scores.isnan().any():
+        return len(scores)
+    return int((scores > scores[label]).sum() + (scores[:label] == scores[label]).sum())
+
+
+def _localise(record: Record, mask: Tensor, truth: Tensor | None) -> None:
+    masked = int(mask.sum())
+    record.masked = masked / mask.numel()
+    if truth is not None and truth.shape == mask.shape and truth.any():
+        both = int(torch.count_nonzero(mask & truth))
+        record.found = both / int(truth.sum())
+        record.precision = both / masked if masked else None
+
+
+def _data_uri(image: Tensor) -> str:
+    picture, file = to_picture(image), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(file, "JPEG", quality=88, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,46 @@
+"""An audit's result."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from patchwash.data.atomic import write_atomically
+from patchwash.errors import PatchwashError
+
+FORMAT_VERSION = 1
+
+
+def failed_checks(defense: dict[str, Any]) -> list[str]:
+    return [check["name"] for check in defense["checks"] if check["status"] == "failed"]
+
+
+class Report(dict[str, Any]):
+    """The contents of report.json, as docs/audit.md describes them."""
+
+    def __str__(self) -> str:
+        return "\n".join(self["verdict"])
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write report.json and a self-contained report.html."""
+        from patchwash.audit.page import render_page
+
+        page = render_page(self).encode(errors="replace")
+        write_atomically(Path(folder, "report.html"), page)
+        write_atomically(Path(folder, "report.json"), json.dumps(self, indent=1).encode())
+
+    def shortfalls(self, least: float) -> list[str]:
+        """Why the defences, or the bare model if there are none, do not keep this accuracy."""
+        if not 0 <= least <= 1:
+            raise PatchwashError(f"the least accuracy must lie in [0, 1], not {least}")
+        defenses = list(self["defenses"].items())
+        reasons = []
+        for name, defense in defenses[1:] or defenses:
+            worst = defense["worst_case_accuracy"]["value"]
+            if worst < least:
+                reasons.append(f"{name}: worst-case accuracy {worst:.1%} is under {least:.1%}")
+            elif least and (failed := failed_checks(defense)):
+                reasons.append(
+                    f"{name}: {worst:.1%} cannot be trusted; failed: {'; '.join(failed)}"
+                )
+        return reasons

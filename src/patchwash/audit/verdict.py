@@ -1,0 +1,78 @@
+"""The report's findings, in plain words."""
+
+from typing import Any
+
+from scipy.stats import binomtest
+
+from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.audit.report import failed_checks
+
+Json = dict[str, Any]
+
+
+def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
+    bare = defenses[NO_DEFENSE]
+    if settings["already_attacked"]:
+        return [
+            f"{_subject(name)}, the model is right on {_percent(each['unaware_accuracy'])} of "
+            "these images. No further attack was run."
+            for name, each in defenses.items()
+        ]
+    lines = [
+        f"Without a defence, patches take accuracy from {_percent(bare['clean_accuracy'])} to "
+        f"{_percent(bare['worst_case_accuracy'])}.{_doubts(bare)}"
+    ]
+    lines += [_compare(name, each, bare) for name, each in defenses.items() if each is not bare]
+    if not settings["differentiable"]:
+        lines.append(
+            "The model is a black box, so only pasted patches and a random search were tried. "
+            "These figures are no evidence of robustness: an attacker with its weights does better."
+        )
+    return lines
+
+
+def _compare(name: str, defended: Json, bare: Json) -> str:
+    def broken(summary: Json) -> set[int]:
+        return {image for image, attack in enumerate(summary["broken_by"]) if attack}
+
+    unaware = _effect(set(defended["broken_unaware"]), set(bare["broken_unaware"]))
+    worst = _effect(broken(defended), broken(bare))
+    if worst == "helps" and failed_checks(defended):
+        worst = "is not shown to help"
+    figures = {
+        key: f"{_percent(defended[key])} against {_percent(bare[key])}"
+        for key in ("clean_accuracy", "unaware_accuracy", "worst_case_accuracy")
+    }
+    return (
+        f"Against an attacker who knows it, {name} {worst}: {figures['worst_case_accuracy']} "
+        f"without it. Against patches made without knowing it, it {unaware}: "
+        f"{figures['unaware_accuracy']}. On clean images it leaves {figures['clean_accuracy']}."
+        f"{_doubts(defended)}"
+    )
+
+
+def _effect(broken: set[int], broken_without: set[int]) -> str:
+    """A sign test on the images where the two pipelines differ."""
+    saved, lost = len(broken_without - broken), len(broken - broken_without)
+    if not saved + lost or binomtest(saved, saved + lost).pvalue >= 0.05:
+        return "gives no clear help"
+    return "helps" if saved > lost else "does harm"
+
+
+def _doubts(summary: Json) -> str:
+    doubts = ""
+    if failed := failed_checks(summary):
+        doubts = f" Failed checks: {'; '.join(failed)}."
+        if summary["worst_case_accuracy"]["value"]:
+            doubts += " Do not trust its worst case: the true figure is probably lower."
+    if count := summary["inconclusive_images"]:
+        doubts += f" {count} images could not be attacked properly, and count as lost."
+    return doubts
+
+
+def _subject(name: str) -> str:
+    return "Without a defence" if name == NO_DEFENSE else f"With {name}"
+
+
+def _percent(figure: Json) -> str:
+    return f"{figure['value']:.0%}"
