@@ -65,6 +65,13 @@ def as_float(images: Tensor) -> Tensor:
     return images.float().div_(white_level(images.dtype))
 
 
+def clip(images: Tensor) -> Tensor:
+    """Clamp to [0, 1] but keep the gradient, so that a search can leave the ends again."""
+    if not images.requires_grad:
+        return images.clamp(0, 1)
+    return images.detach().clamp(0, 1) + (images - images.detach())
+
+
 def round_to_8_bits(images: Tensor) -> Tensor:
     """What saving as an 8-bit file and loading again would give."""
     return (as_float(images).clamp(0, 1) * 255).round().div(255).to(images.dtype)

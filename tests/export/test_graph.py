@@ -101,7 +101,6 @@ def test_masks_of_a_single_column(kind):
     torch.testing.assert_close(list(run(images))[1], cleaner.locate(images))
 
 
-@pytest.mark.xfail(reason="PyTorch's antialiased resize to one column repeats the first row")
 def test_fill_of_an_upright_image_masked_from_side_to_side():
     cleaner, _, run = exported("lgs-pyramid")
     images = scenes(1, 58, 12)

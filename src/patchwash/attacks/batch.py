@@ -12,7 +12,7 @@ from patchwash.images import check_images
 
 Classes = int | list[int] | Tensor
 
-_CPU_PIXELS = 8 * 224 * 224  # larger passes are slower per image: activations leave the cache
+_PIXELS_PER_THREAD = 4 * 224 * 224  # more is slower per image: activations leave the cache
 _GPU_PIXELS = 64 * 224 * 224
 
 
@@ -58,7 +58,8 @@ def read_batch(
 
 def pass_size(images: Tensor) -> int:
     """How many such images to send through a model at once."""
-    return max(1, (_CPU_PIXELS if images.is_cpu else _GPU_PIXELS) // images[0, 0].numel())
+    pixels = _PIXELS_PER_THREAD * torch.get_num_threads() if images.is_cpu else _GPU_PIXELS
+    return max(1, pixels // images.shape[2:].numel())
 
 
 def _as_classes(name: str, values: Classes, images: Tensor) -> Tensor:

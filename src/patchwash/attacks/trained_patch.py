@@ -33,8 +33,9 @@ def lavan(
     With a `camera`, each step draws a new pose and photograph, and so does the result.
     """
     batch, recipe = Batch.checked(images, labels, target), PatchRecipe.of(**options)
-    victim, threat = Victim.of(model, recipe.defense, recipe.bfloat16), recipe.threat(Pose())
+    victim = Victim.of(model, recipe.defense, recipe.bfloat16)
     with victim.session(seed, images.device) as generator:
+        threat = recipe.threat(Pose())
         start = threat.init(as_float(images), generator)
         draws = threat.draw(len(batch), generator, images.device)
         descent = recipe.descent(victim, threat, steps)

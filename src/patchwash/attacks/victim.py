@@ -97,8 +97,9 @@ class Victim:
             images = self.defend(images)
         elif self.defense is not None and through == "bpda":
             defended = self.defend(images.detach()).detach()
-            stand_in = nn.functional.interpolate(images, defended.shape[2:], mode="bilinear")
-            images = defended + (stand_in - stand_in.detach())
+            if defended.shape[2:] != images.shape[2:]:
+                images = nn.functional.interpolate(images, defended.shape[2:], mode="bilinear")
+            images = defended + (images - images.detach())
         return self._run(self._searched, images)
 
     def defend(self, images: Tensor) -> Tensor:

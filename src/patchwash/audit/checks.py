@@ -15,6 +15,7 @@ from patchwash.certify import PatchCleanser
 
 _SMALL_CHANGE = 0.05  # of accuracy
 _PROBE_STEP = 1 / 255
+_KEPT_PROMISE = 0.1  # a gradient of noise promises a steep fall, and delivers none
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def run_checks(trials: Trials, count: int) -> list[Check]:
 
 
 def gradient_helps(victim: Victim, batch: Batch, seed: int) -> list[bool]:
-    """For each image, whether the pipeline's own gradient tells downhill from uphill."""
+    """For each image, whether the pipeline's own gradient leads downhill as it says."""
     with victim.session(seed, batch.images.device):
         with torch.enable_grad():
             images = batch.images.clone().requires_grad_()
@@ -52,10 +53,12 @@ def gradient_helps(victim: Victim, batch: Batch, seed: int) -> list[bool]:
             if not loss.requires_grad:
                 return [False] * len(batch)
             (gradient,) = torch.autograd.grad(loss.sum(), images, materialize_grads=True)
-        step = _PROBE_STEP * gradient.nan_to_num().sign()
-        down, up = (victim.judge((images + s).clamp(0, 1), batch)[0] for s in (-step, step))
+        gradient = gradient.nan_to_num()
+        sides = [(images + s * _PROBE_STEP * gradient.sign()).clamp(0, 1) for s in (-1, 1)]
+        down, up = (victim.judge(side, batch)[0] for side in sides)
+        promised = (gradient * (sides[1] - sides[0])).sum((1, 2, 3))
         # An image that is already far past the boundary has no loss left to lower.
-        return ((down < up) | (loss < 1e-6)).tolist()
+        return ((up - down > _KEPT_PROMISE * promised) | (loss < 1e-6)).tolist()
 
 
 def inconclusive_images(trials: Trials) -> set[int]:

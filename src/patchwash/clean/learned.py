@@ -110,12 +110,18 @@ def _resized(values: Tensor, factor: int, shape: torch.Size, mode: str = "biline
 
 
 def _halved(images: Tensor) -> Tensor:
-    """Means of 2 x 2 pixels, a strip at a time. An odd last row or column is averaged alone."""
+    """Means of 2 x 2 pixels, a strip at a time. An odd last row or column counts twice."""
     rows = 2 * max(1, _PIXELS_PER_PASS // (2 * images.shape[3]))
-    strips = [
-        functional.avg_pool2d(as_float(strip), 2, ceil_mode=True) for strip in images.split(rows, 2)
-    ]
+    strips = [_pair_sums(_pair_sums(as_float(strip), 2), 3) / 4 for strip in images.split(rows, 2)]
     return strips[0] if len(strips) == 1 else torch.cat(strips, 2)
+
+
+def _pair_sums(values: Tensor, dim: int) -> Tensor:
+    """Several times quicker than pooling, on so few channels."""
+    if values.shape[dim] % 2:
+        values = torch.cat([values, values.narrow(dim, -1, 1)], dim)
+    first, second = values.unflatten(dim, (-1, 2)).unbind(dim + 1)
+    return first + second
 
 
 def _draw_positive(score: Tensor, mask: Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from patchwash import __version__
+from patchwash.allocator import keep_freed_memory
 from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, train
 from patchwash.cli.console import print_error, print_note
 from patchwash.errors import PatchwashError
@@ -45,6 +46,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    keep_freed_memory()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_note(f"warning: {message}")

@@ -12,6 +12,14 @@ app = typer.Typer(
     no_args_is_help=True, help="Train weights on your photos. Repeat a stopped run to resume it."
 )
 
+_STEPS, _TUNING_STEPS = 52_000, 2000
+_POOL, _TUNING_POOL = 2560, 320
+_MODELS = (
+    "timm/resnet18.tv_in1k",
+    "timm/resnet18.a1_in1k",
+    "timm/mobilenetv3_small_100.lamb_in1k",
+)
+
 Photos = Annotated[
     list[Path], typer.Option(help="A folder of photos without patches. Repeat it for several.")
 ]
@@ -45,3 +53,51 @@ def inpainter(
             on_step=update,
         )
     print(output)
+
+
+@app.command()
+def locator(
+    data: Photos,
+    output: Output,
+    fine_tune: Annotated[
+        bool, typer.Option("--fine-tune", help="Start from the shipped weights, or --weights.")
+    ] = False,
+    weights: options.Weights = None,
+    patches: Annotated[
+        Path | None, typer.Option(help="Your own patches, to learn as well.")
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"By default {_STEPS}, or {_TUNING_STEPS} to fine-tune."),
+    ] = None,
+    pool: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help=f"Patches to make; by default {_POOL}, or {_TUNING_POOL} to fine-tune."
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help="The classifiers to make them against; repeatable.")
+    ] = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train the learned locator. It makes its own patches."""
+    options.check_output(output, overwrite)
+    from patchwash.clean.weights_file import SHIPPED
+    from patchwash.train.locator import train_locator
+
+    start = weights or (SHIPPED / "locator.safetensors" if fine_tune else None)
+    with progress_bar("Preparing") as update:
+        info = train_locator(
+            data,
+            output,
+            steps=steps or (_TUNING_STEPS if start else _STEPS),
+            pool_size=(_TUNING_POOL if start else _POOL) if pool is None else pool,
+            models=model or _MODELS,
+            own_patches=patches,
+            start=start,
+            seed=seed,
+            on_progress=update,
+        )
+    print(f"{output}: false alarms on {info['alarms']} of {info['views']} held-out views")

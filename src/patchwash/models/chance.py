@@ -68,6 +68,7 @@ def check_above_chance(predict: Predict, data: LabelledImages, class_count: int)
     )
     raise PatchwashError(
         f"clean accuracy is near chance ({hits} of {count} right, {class_count} classes): {cause}"
+        ". If the photos already show a patch, audit them with --already-attacked"
     )
 
 

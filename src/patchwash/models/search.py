@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from patchwash.models.fold import fold_batch_norm
 from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.stem import speed_up_stems
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -50,6 +51,7 @@ def _copies(model: nn.Module, bfloat16: bool) -> Iterator[Forward]:
 
 def _laid_out(model: nn.Module, dtype: torch.dtype) -> Forward:
     model.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    speed_up_stems(model)
     return lambda images: model(images.to(dtype, memory_format=torch.channels_last)).float()
 
 

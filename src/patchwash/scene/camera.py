@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.images import to_grey
+from patchwash.images import clip, to_grey
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Camera:
         signed = (2 * draws - 1).view(len(draws), *[1] * (colours.ndim - 4), -1, 1, 1)
         gain, offset, cast = signed[..., :1, :, :], signed[..., 1:2, :, :], signed[..., 2:5, :, :]
         shift = self.brightness * (offset + cast[..., : colours.shape[-3], :, :] / 3)
-        return (colours * (1 + self.contrast * gain) + shift).clamp(0, 1)
+        return clip(colours * (1 + self.contrast * gain) + shift)
 
     def photograph(self, images: Tensor, draws: Tensor) -> Tensor:
         """Blur, add noise and compress."""
@@ -56,7 +56,7 @@ class Camera:
         if self.noise:
             noise = [_noise(images.shape[1:], seed) for seed in grain_seed.tolist()]
             images = images + torch.stack(noise).to(images) * (grain * self.noise).view(-1, 1, 1, 1)
-        images = images.clamp(0, 1)
+        images = clip(images)
         if self.jpeg:
             low, high = self.jpeg
             images = jpeg(images, (low + quality * (high - low)).round().int().tolist())

@@ -123,6 +123,6 @@ def _sample(source: Tensor, pose: Pose, draws: Tensor, x: Tensor, y: Tensor, edg
     if pose.perspective:
         depth = (1 + pose.perspective * ((lean_x - 0.5) * u + (lean_y - 0.5) * v)).clamp_min(0.1)
         u, v = u / depth, v / depth
-    grid = torch.stack([u, v], -1).flatten(0, 1)
+    grid = torch.stack([u, v], -1).flatten(0, 1).to(source.dtype)
     mode = "bilinear" if pose.bilinear else "nearest"
     return functional.grid_sample(source, grid, mode, edge, align_corners=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.images import round_to_8_bits, to_grey
+from patchwash.images import clip, round_to_8_bits, to_grey
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import Pose, paste, with_alpha
 from patchwash.scene.printing import PRINTABLE_COLOURS, non_printability, total_variation
@@ -75,7 +75,7 @@ class Patches(Threat):
         if parameters.shape[-2:] == self.outline.shape:
             return parameters
         flat = functional.interpolate(parameters.flatten(0, 1), self.outline.shape, mode="bicubic")
-        return flat.clamp(0, 1).unflatten(0, parameters.shape[:2])
+        return clip(flat).unflatten(0, parameters.shape[:2])
 
     def finish(self, parameters: Tensor) -> Tensor:
         return round_to_8_bits(self.colours(parameters))
@@ -109,4 +109,4 @@ def paste_patches(
     pasted, mask = paste(images, with_alpha(colours, alpha).to(images.dtype), pose, poses)
     if camera and alpha.any():
         pasted = camera.photograph(pasted, conditions)
-    return Attacked(pasted.clamp(0, 1) if pose.bilinear else pasted, mask)
+    return Attacked(clip(pasted) if pose.bilinear else pasted, mask)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from patchwash.images import clip
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import Pose, warp
 from patchwash.threats.threat import Attacked, Threat
@@ -47,5 +48,5 @@ class Picture(Threat):
         return self.lab_weight * distance / images[0, 0].numel() ** 0.5
 
     def _pose_and_light(self, pictures: Tensor, draws: Tensor) -> Tensor:
-        posed = warp(pictures, self.pose, draws[:, : Pose.DRAWS]).clamp(0, 1)
+        posed = clip(warp(pictures, self.pose, draws[:, : Pose.DRAWS]))
         return self.camera.light(posed, draws[:, Pose.DRAWS :]) if self.camera else posed

@@ -6,7 +6,7 @@ import string
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageEnhance, ImageFont
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 
 from patchwash.train.photos import Photos, log_uniform, random_crop, subject_of
 
@@ -57,6 +57,33 @@ def noise_patch(rng: random.Random) -> Image.Image:
         top, left = generator.integers(0, side - span + 1, 2)
         pixels[top : top + span, left : left + span] = generator.integers(0, 2, 3) * 255
     return Image.fromarray(pixels)
+
+
+def melted_picture(photos: Photos, rng: random.Random) -> Image.Image:
+    """A subject, smeared and overdone, as an image generator draws it when pushed off its data."""
+    side, generator = rng.randint(48, 80), _numpy_rng(rng)
+    subject = np.asarray(subject_of(photos.pick(rng), side, rng))
+    knots = rng.randint(6, 12)
+    y, x = (
+        (places + side / knots * np.asarray(Image.fromarray(bend).resize((side, side))))
+        .round()
+        .clip(0, side - 1)
+        .astype(int)
+        for places, bend in zip(
+            np.indices((side, side)),
+            generator.standard_normal((2, knots, knots), np.float32) * rng.uniform(0.4, 0.9),
+            strict=True,
+        )
+    )
+    melted = ImageOps.autocontrast(Image.fromarray(subject[y, x]), rng.uniform(1, 8))
+    return ImageEnhance.Color(melted).enhance(rng.uniform(1, 1.8))
+
+
+def overdone(picture: Image.Image, rng: random.Random) -> Image.Image:
+    """Edges and colours pushed until they clip, as an attack that has converged leaves them."""
+    sharp = picture.filter(ImageFilter.UnsharpMask(rng.uniform(1.5, 4), rng.randint(150, 350), 0))
+    stretched = ImageOps.autocontrast(sharp, rng.uniform(3, 12), preserve_tone=True)
+    return ImageEnhance.Color(stretched).enhance(rng.uniform(1, 1.8))
 
 
 def _numpy_rng(rng: random.Random) -> np.random.Generator:

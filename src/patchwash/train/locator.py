@@ -1,136 +1,129 @@
-"""Train the learned locator from photos alone."""
+"""Train the learned locator from photos alone, or fine-tune it on a user's own."""
 
 import copy
-import random
 import zlib
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.utils import parametrize
 
-from patchwash.attacks.spread import spread_patch
-from patchwash.clean.locator_net import CELL, LocatorNet
+from patchwash.clean.learned import KIND, LearnedLocator
+from patchwash.clean.locator_net import LocatorNet
+from patchwash.clean.weights_file import load_weights, save_weights
+from patchwash.data.patch_file import load_patches
+from patchwash.data.tensor_file import load_tensors, save_tensors
+from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import to_picture
-from patchwash.models.hardware import has_fast_bfloat16
-from patchwash.train.checkpoint import Checkpoint
-from patchwash.train.mining import mine_hard_negatives
-from patchwash.train.photos import Photos, random_crop, to_tensor
+from patchwash.models.load import load_classifier
+from patchwash.train.locator_fit import fit, new_net
+from patchwash.train.mining import alarm_levels
+from patchwash.train.patch_pool import first_converged, make_patches
+from patchwash.train.photos import Photos, find_photos
 from patchwash.train.scenes import Scenes
 
-MODELS = (
-    "timm/resnet18.tv_in1k",
-    "timm/resnet18.a1_in1k",
-    "timm/mobilenetv3_small_100.lamb_in1k",
-)
-_BATCHES = ((96, 36), (128, 20), (128, 20), (160, 13), (224, 7))  # side, scenes
-_LEARNING_RATE = 3e-3
-_MINE_EVERY, _MINED_PHOTOS = 25, 25
-_SPREAD_EVERY, _SPREAD_KEPT = 250, 256
+_POOL_KIND = "a pool of training patches"
+_PHOTO_SIDE = 720
+_LEARNING_RATE, _FINE_TUNING_RATE = 3e-3, 5e-4
+_OWN_PATCH_SHARE = 0.3
+_HOLD_OUT_ONE_IN = 7
+_FALSE_ALARMS = 0.007  # of the held-out views, at the default sensitivity
+_LEAST_THRESHOLD = 1.5  # under this, easy held-out photos would make it jumpy on all others
+
+Progress = Callable[[float, float, str], None]
 
 
-def _split(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    held = [zlib.crc32(path.name.encode()) % 7 == 0 for path in paths]
-    return [p for p, h in zip(paths, held) if not h], [p for p, h in zip(paths, held) if h]
-
-
-def fit(
-    net: LocatorNet,
-    scenes: Scenes,
+def train_locator(
+    data: Sequence[Path],
     output: Path,
-    recipe: dict[str, Any],
-    learning_rate: float,
-    on_step: Callable[..., None],
-) -> None:
-    steps = recipe["steps"]
-    stem = net.stem[0]
-    parametrize.register_parametrization(stem, "weight", _FavourDetail())
-    net.train().to(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(
-        [
-            {"params": [p for p in net.parameters() if p.ndim > 1], "weight_decay": 0.05},
-            {"params": [p for p in net.parameters() if p.ndim == 1], "weight_decay": 0},
-        ],
-        betas=(0.9, 0.99),
-        foreach=True,
+    *,
+    steps: int,
+    pool_size: int,
+    models: Sequence[str],
+    own_patches: Path | None,
+    start: Path | None,
+    seed: int,
+    on_progress: Progress,
+) -> dict[str, Any]:
+    """Train on the photos under `data`, and return what is stored beside the weights.
+
+    Repeating a stopped call resumes it.
+    """
+    check_at_least(1, steps=steps)
+    training, held_out = split_photos(find_photos(data))
+    own = [_as_picture(p.colours) for p in load_patches(own_patches)] if own_patches else []
+    if not pool_size and not own:
+        raise PatchwashError("there are no patches to learn from: allow a pool, or give your own")
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        net = load_weights(LocatorNet, start, KIND)[0] if start else new_net()
+    photos = Photos(training, _PHOTO_SIDE)
+    pool_recipe = {"photos": len(photos), "pool": pool_size, "models": list(models), "seed": seed}
+    recipe = pool_recipe | {"steps": steps, "own_patches": len(own), "fine_tuned": bool(start)}
+    pool_path = output.with_name(f"{output.name}.pool")
+    pool = _pool(pool_path, pool_recipe, photos, on_progress)
+    split = first_converged(len(pool))
+
+    checkpoint = fit(
+        net,
+        Scenes(photos, [(pool[:split], 0.65), (pool[split:], 0.35), (own, _OWN_PATCH_SHARE)]),
+        output,
+        recipe,
+        _FINE_TUNING_RATE if start else _LEARNING_RATE,
+        lambda step, loss: on_progress(step, steps, f"Training, loss {loss:.2f}"),
     )
-    checkpoint = Checkpoint(output, recipe, net, [optimizer])
-    fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
-    spreading: deque[Image.Image] = deque(maxlen=_SPREAD_KEPT)
-    scenes.pools.append((spreading, 0.06))
-    for step in checkpoint.remaining(steps):
-        rng = random.Random(f"locator {recipe['seed']} {step}")
-        if step > steps / 20 and step % _MINE_EVERY == 0:
-            with fast:
-                mine_hard_negatives(net.eval(), scenes, _MINED_PHOTOS, rng)
-        if step > steps / 10 and step % _SPREAD_EVERY == 0:
-            spreading += _spreading_patches(net, scenes.photos, rng)
-        side, count = rng.choice(_BATCHES)
-        images, masks = zip(*(scenes.make(side, rng) for _ in range(count)), strict=True)
-        with fast:
-            logits = net.train()(to_tensor(images))
-        loss = _loss(logits.float(), to_tensor(masks))
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate * min((step + 1) / 200, 1, (1 - step / steps) / 0.7)
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(net.parameters(), 1, foreach=True)
-        optimizer.step()
-        on_step(step + 1, float(loss.detach()))
-    parametrize.remove_parametrizations(stem, "weight")
+    info = recipe | calibrate(net, Photos(held_out, _PHOTO_SIDE))
+    save_weights(net, output, KIND, info)
+    checkpoint.path.unlink(missing_ok=True)
+    pool_path.unlink(missing_ok=True)
+    return info
 
 
-class _FavourDetail(nn.Module):
-    """Shrinks each filter's mean. Brightness dwarfs a faint patch's grain, and slows learning."""
-
-    KEPT = 0.1
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight - (1 - self.KEPT) * weight.mean((2, 3), True)
-
-    def right_inverse(self, weight: Tensor) -> Tensor:
-        return weight + (1 / self.KEPT - 1) * weight.mean((2, 3), True)
+def split_photos(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Photos to train on, and photos held out by their names to set the threshold."""
+    held_out = {p for p in paths if zlib.crc32(bytes(Path(p.name))) % _HOLD_OUT_ONE_IN == 0}
+    if len(held_out) == len(paths):
+        held_out = set()
+    return [p for p in paths if p not in held_out], sorted(held_out)
 
 
-def new_net() -> LocatorNet:
-    net = LocatorNet()
-    stem = net.stem.get_parameter("0.weight")
-    with torch.no_grad():
-        stem.copy_(_FavourDetail()(stem))
-        net.head.get_parameter("bias").fill_(-2)
-    return net
-
-
-def _loss(logits: Tensor, masks: Tensor) -> Tensor:
-    # Doubling the covered share moves the outline about a pixel outwards, as blur does.
-    truth = (2 * functional.avg_pool2d(masks, CELL)).clamp_max(1)
-    wide, near = logits.split(1, 1)
-    loss = functional.binary_cross_entropy_with_logits(wide, truth)
-    # The near logit only vetoes, so a miss costs it far more than a false alarm.
-    loss += 0.1 * functional.binary_cross_entropy_with_logits(
-        near, truth, pos_weight=torch.tensor(15.0)
+def calibrate(net: LocatorNet, held_out: Photos) -> dict[str, Any]:
+    levels = alarm_levels(LearnedLocator(copy.deepcopy(net), 0), held_out)
+    threshold = max(
+        _LEAST_THRESHOLD, float(levels.quantile(1 - _FALSE_ALARMS)) if len(levels) else 0
     )
-    # One wrong cell spoils a clean photo, so each scene's worst honest cells count extra.
-    honest = functional.avg_pool2d(truth, 5, 1, 2) == 0
-    worst = wide.masked_fill(~honest, -30).flatten(1).topk(8).values
-    return loss + 0.02 * functional.softplus(worst).mean()
+    return {"threshold": threshold, "views": len(levels), "alarms": int((levels > threshold).sum())}
 
 
-def _spreading_patches(net: LocatorNet, photos: Photos, rng: random.Random) -> list[Image.Image]:
-    """Small patches that make the present network mask their surroundings."""
-    frozen = copy.deepcopy(net).eval().requires_grad_(False)
-    images = to_tensor([random_crop(photos.pick(rng), 96, rng) for _ in range(16)])
-    result = spread_patch(
-        lambda attacked: frozen(attacked)[:, :1],
-        images,
-        patch_size=rng.randint(16, 40),
-        steps=20,
-        seed=rng.getrandbits(32),
-        bfloat16=False,
+def _as_picture(colours: torch.Tensor) -> Image.Image:
+    """A user's patch at the size that the pool's have, whatever resolution it was printed from."""
+    side = min(max(colours.shape[1:]), 96)
+    return to_picture(colours).resize((side, side))
+
+
+def _pool(
+    path: Path, recipe: dict[str, Any], photos: Photos, on_progress: Progress
+) -> list[Image.Image]:
+    if path.exists():
+        stored, stored_recipe = load_tensors(path, _POOL_KIND)
+        if stored_recipe == recipe:
+            return [Image.fromarray(stored[str(number)].numpy()) for number in range(len(stored))]
+    count = recipe["pool"]
+    if not count:
+        return []
+    models = [load_classifier(name) for name in recipe["models"]]
+    for model in models:
+        if not model.differentiable:
+            raise PatchwashError(f"{model.name} has no gradients to make patches with")
+    pool = make_patches(
+        models,
+        photos,
+        count,
+        recipe["seed"],
+        lambda done: on_progress(done, count, "Making patches"),
     )
-    return [to_picture(patch) for patch in result.patch]
+    tensors = {str(number): torch.from_numpy(np.array(each)) for number, each in enumerate(pool)}
+    save_tensors(path, _POOL_KIND, tensors, recipe)
+    return pool

@@ -12,7 +12,7 @@ from patchwash.clean.locator_net import CELL, LocatorNet
 from patchwash.train.photos import Photos, to_tensor
 from patchwash.train.scenes import Scenes, random_zoom
 
-_HARD_LOGIT = -2.5
+_HARD_LOGIT = -1.5
 _SHORT_SIDES = (224, 320, 720)
 
 

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.descent import Descent
-from patchwash.attacks.goals import Fool
+from patchwash.attacks.goals import Fool, Goal, Outcome
 from patchwash.attacks.victim import Victim
 from patchwash.images import to_picture
 from patchwash.scene.pose import Pose
@@ -34,11 +34,17 @@ def make_patches(
     patches: list[Image.Image] = []
     for group in range(math.ceil(count / GROUP)):
         rng = random.Random(f"patches {seed} {group}")
-        victim = rng.choice(victims)
+        look = _CONVERGED if group * GROUP >= first_converged(count) else None
+        victim = victims[0] if look else rng.choice(victims)
         with victim.session(rng.getrandbits(32), torch.device("cpu")) as generator:
-            patches += map(to_picture, _attack_group(victim, photos, rng, generator))
+            patches += map(to_picture, _attack_group(victim, photos, look, rng, generator))
         on_done(min(len(patches), count))
     return patches[:count]
+
+
+def first_converged(count: int) -> int:
+    """Where the long attacks begin. They end up drawing their target, as published patches do."""
+    return count * 4 // 5
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ _LOOKS = (
     _Look(2, (48, 72), (30, 70), (0.04, 0.25), (1.1, 1.8)),  # smooth
     _Look(3, (48, 72), (25, 60), (0.04, 0.2), (0.3, 1.4), from_photo=True),  # natural
 )
+_CONVERGED = _Look(0, (44, 54), (70, 120), (0.15, 0.5), (0.3, 0.8))
 
 
 @dataclass(frozen=True)
@@ -81,13 +88,25 @@ class _ShapedChange(Patches):
         return parameters
 
 
+class _Shout(Goal):
+    """Raise the target's logit alone, as a patch must that has a whole photo to outvote."""
+
+    def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
+        loss = -outcome.logits[0].gather(1, outcome.labels[:, None])[:, 0]
+        return loss, torch.zeros_like(loss, dtype=torch.bool)
+
+
 def _attack_group(
-    victim: Victim, photos: Photos, rng: random.Random, generator: torch.Generator
+    victim: Victim,
+    photos: Photos,
+    look: _Look | None,
+    rng: random.Random,
+    generator: torch.Generator,
 ) -> Tensor:
-    (look,) = rng.choices(_LOOKS, [each.share for each in _LOOKS])
+    look = look or rng.choices(_LOOKS, [each.share for each in _LOOKS])[0]
     size = rng.randint(*look.sizes)
     turned = Pose(rng.uniform(5, 45), 0.08, (0.8, 1.1), bilinear=rng.random() < 0.7)
-    threat = _ShapedChange(
+    threat: Patches = _ShapedChange(
         torch.ones(size, size),
         pose=Pose() if rng.random() < 0.25 else turned,
         slope=rng.uniform(*look.slopes),
@@ -104,10 +123,14 @@ def _attack_group(
         pictures = 0.5 + functional.interpolate(tint, size, mode="bilinear")
     start = torch.cat([torch.zeros_like(pictures), pictures], 1)[:, None]
 
+    steps, step_size = round(log_uniform(rng, *look.steps)), log_uniform(rng, *look.step_sizes)
+    if look is _CONVERGED and rng.random() < 0.2:  # straight on the pixels
+        threat = Patches(threat.outline, pose=replace(turned, rotation=rng.uniform(20, 45)))
+        start, step_size = pictures[:, None], step_size / 2
+
     def sample() -> Batch:
         rows = torch.randperm(len(scenes), generator=generator)[:GROUP]
         return Batch(scenes[rows], targets, targets)
 
-    steps, step_size = round(log_uniform(rng, *look.steps)), log_uniform(rng, *look.step_sizes)
-    descent = Descent(victim, threat, Fool(), steps, step_size)
+    descent = Descent(victim, threat, _Shout() if look is _CONVERGED else Fool(), steps, step_size)
     return descent.in_expectation(start, sample, generator).parameters[:, 0]

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 from patchwash.images import LUMA
-from patchwash.train.graphics import honest_picture, noise_patch
-from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler
+from patchwash.train.graphics import honest_picture, melted_picture, noise_patch, overdone
+from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler, subject_of
 
 _SMALLEST, _LARGEST = 12, 130  # patch sides that one level of the locator's pyramid learns
 
@@ -63,7 +63,21 @@ class Scenes:
     def _patch(self, rng: random.Random) -> tuple[Image.Image, float]:
         pools = [(pool, share) for pool, share in self.pools if pool]
         (pool,) = rng.choices(*zip(*pools, strict=True))
-        patch = noise_patch(rng) if rng.random() < 0.04 else rng.choice(pool)
+        patch, variant = rng.choice(pool), rng.random()
+        if variant < 0.04:
+            patch = noise_patch(rng)
+        elif variant < 0.08:
+            patch = melted_picture(self.photos, rng)
+        elif variant < 0.2:
+            subject = subject_of(self.photos.pick(rng), patch.width, rng)
+            patch = overdone(Image.blend(patch, subject, rng.choice((0, 0.5, 0.7, 0.8))), rng)
+        elif variant < 0.32:  # mixtures keep the network from learning the pool by heart
+            other = (
+                rng.choice(pool).resize(patch.size)
+                if variant < 0.26
+                else subject_of(self.photos.pick(rng), patch.width, rng)
+            )
+            patch = _recolour(Image.blend(patch, other, rng.uniform(0.3, 0.6)), rng, 1.3, 1, 0)
         scale = rng.choices((1, rng.uniform(0.65, 1.1), log_uniform(rng, 0.35, 2.3)), (2, 3, 4))[0]
         if rng.random() < 0.2:  # a larger or smaller piece of the same grain
             side = round(log_uniform(rng, _SMALLEST, 110))

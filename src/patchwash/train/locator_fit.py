@@ -1,0 +1,150 @@
+"""The optimisation loop of the learned locator."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+
+from patchwash.attacks.spread import spread_patch
+from patchwash.clean.locator_net import CELL, LocatorNet
+from patchwash.images import to_picture
+from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.train.checkpoint import Checkpoint
+from patchwash.train.mining import mine_hard_negatives
+from patchwash.train.photos import Photos, random_crop, to_tensor
+from patchwash.train.scenes import Scenes
+
+_BATCHES = ((96, 36), (128, 20), (128, 20), (160, 13), (224, 7))  # side, scenes
+_ECHO_DELAY = 24
+_MINE_EVERY, _MINED_PHOTOS = 50, 30
+_SPREAD_EVERY, _SPREAD_KEPT = 250, 256
+
+
+def fit(
+    net: LocatorNet,
+    scenes: Scenes,
+    output: Path,
+    recipe: dict[str, Any],
+    learning_rate: float,
+    on_step: Callable[[int, float], None],
+) -> Checkpoint:
+    steps = recipe["steps"]
+    stem = net.stem[0]
+    parametrize.register_parametrization(stem, "weight", _FavourDetail())
+    net.train().to(memory_format=torch.channels_last)
+    optimizers = _Optimizers(net)
+    checkpoint = Checkpoint(output, recipe, net, optimizers.both)
+    fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
+    spreading: deque[Image.Image] = deque(maxlen=_SPREAD_KEPT)
+    recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=_ECHO_DELAY)
+    scenes.pools.append((spreading, 0.06))
+    for step in checkpoint.remaining(steps):
+        rng = random.Random(f"locator {recipe['seed']} {step}")
+        if step > steps / 20 and step % _MINE_EVERY == 0:
+            with fast:
+                mine_hard_negatives(net.eval(), scenes, _MINED_PHOTOS, rng)
+        if step > steps / 10 and step % _SPREAD_EVERY == 0:
+            spreading += _spreading_patches(net, scenes.photos, rng)
+        if step % 2 and recent:  # making scenes costs as much as learning from them
+            images, masks = (each.flip(3) for each in recent[0])
+        else:
+            side, count = rng.choice(_BATCHES)
+            made = zip(*(scenes.make(side, rng) for _ in range(count)), strict=True)
+            images, masks = map(to_tensor, made)
+            recent.append((images, masks))
+        with fast:
+            logits = net.train()(images)
+        loss = _loss(logits.float(), masks)
+        optimizers.step(loss, learning_rate * min((step + 1) / 100, 1, (1 - step / steps) / 0.8))
+        on_step(step + 1, float(loss.detach()))
+    parametrize.remove_parametrizations(stem, "weight")
+    return checkpoint
+
+
+class _Optimizers:
+    """Muon for the inner convolutions, where it needs far fewer steps, and Adam for the rest."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self.net = net
+        self.inner = [p for p in net.parameters() if p.ndim > 1 and min(p.shape[:2]) > 4]
+        self.matrices = [_as_matrix(p.detach()) for p in self.inner]
+        rest = [p for p in net.parameters() if all(p is not each for each in self.inner)]
+        self.both: list[torch.optim.Optimizer] = [
+            torch.optim.Muon(self.matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Adam(rest, betas=(0.9, 0.99), foreach=True),
+        ]
+
+    def step(self, loss: Tensor, learning_rate: float) -> None:
+        self.net.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.net.parameters(), 1, foreach=True)
+        for matrix, weight in zip(self.matrices, self.inner, strict=True):
+            assert weight.grad is not None
+            matrix.grad = _as_matrix(weight.grad)
+        for optimizer in self.both:
+            optimizer.param_groups[0]["lr"] = learning_rate
+            optimizer.step()
+
+
+def _as_matrix(weight: Tensor) -> Tensor:
+    """A view of a channels-last kernel, since Muon takes only matrices."""
+    return weight.permute(0, 2, 3, 1).view(len(weight), -1)
+
+
+class _FavourDetail(nn.Module):
+    """Shrinks each filter's mean. Brightness dwarfs a faint patch's grain, and slows learning."""
+
+    KEPT = 0.1
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight - (1 - self.KEPT) * weight.mean((2, 3), True)
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight + (1 / self.KEPT - 1) * weight.mean((2, 3), True)
+
+
+def new_net() -> LocatorNet:
+    net = LocatorNet()
+    stem = net.stem.get_parameter("0.weight")
+    with torch.no_grad():
+        stem.copy_(_FavourDetail()(stem))
+        net.head.get_parameter("bias").fill_(-2)
+    return net
+
+
+def _loss(logits: Tensor, masks: Tensor) -> Tensor:
+    # Doubling the covered share moves the outline about a pixel outwards, as blur does.
+    truth = (2 * functional.avg_pool2d(masks, CELL)).clamp_max(1)
+    wide, near = logits.split(1, 1)
+    loss = functional.binary_cross_entropy_with_logits(wide, truth)
+    # The near logit only vetoes, so a miss costs it far more than a false alarm.
+    loss += 0.1 * functional.binary_cross_entropy_with_logits(
+        near, truth, pos_weight=torch.tensor(15.0)
+    )
+    # One wrong cell spoils a clean photo, so each scene's worst honest cells count extra.
+    honest = functional.avg_pool2d(truth, 5, 1, 2) == 0
+    worst = wide.masked_fill(~honest, -30).flatten(1).topk(8).values
+    return loss + 0.02 * functional.softplus(worst).mean()
+
+
+def _spreading_patches(net: LocatorNet, photos: Photos, rng: random.Random) -> list[Image.Image]:
+    """Small patches that make the present network mask their surroundings."""
+    frozen = copy.deepcopy(net).eval().requires_grad_(False)
+    images = to_tensor([random_crop(photos.pick(rng), 96, rng) for _ in range(16)])
+    result = spread_patch(
+        lambda attacked: frozen(attacked)[:, :1],
+        images,
+        patch_size=rng.randint(16, 40),
+        steps=20,
+        seed=rng.getrandbits(32),
+        bfloat16=False,
+    )
+    return [to_picture(patch) for patch in result.patch]

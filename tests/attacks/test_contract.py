@@ -1,0 +1,280 @@
+"""What every attack promises."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import patchwash as pw
+from patchwash.attacks import Camera, GradientError, Pose
+
+SIDE, EPS = 6, 0.25
+STILL = Pose(shift=0)
+
+
+def lavan(model, images, labels, budget=1, **options):
+    options.setdefault("steps", 12)
+    return pw.attacks.lavan(model, images, labels, patch_size=SIDE * budget, **options)
+
+
+def lavan_through_a_camera(model, images, labels, **options):
+    return lavan(model, images, labels, camera=Camera(), **options)
+
+
+def universal_patch(model, images, labels, budget=1, **options):
+    options = {"steps": 12, "batch_size": 4, "pose": Pose(), **options}
+    return pw.attacks.universal_patch(model, images, labels, patch_size=SIDE * budget, **options)
+
+
+def patch_search(model, images, labels, budget=1, **options):
+    options.setdefault("queries", 30)
+    return pw.attacks.patch_search(model, images, labels, patch_size=SIDE * budget, **options)
+
+
+def paste_patch(model, images, labels, budget=1, **options):
+    patch = torch.rand(3, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
+    outline = torch.full((SIDE, SIDE), float(budget))
+    return pw.attacks.paste_patch(
+        model, images, labels, patch, outline=outline, pose=Pose(), **options
+    )
+
+
+def eot_image(model, images, labels, budget=1, **options):
+    options = {"steps": 6, "samples": 1, **options}
+    return pw.attacks.eot_image(model, images, labels, eps=EPS * budget, **options)
+
+
+BY_GRADIENT = [lavan, lavan_through_a_camera, universal_patch, eot_image]
+every_attack = pytest.mark.parametrize("attack", [*BY_GRADIENT, patch_search, paste_patch])
+every_gradient_attack = pytest.mark.parametrize("attack", BY_GRADIENT)
+
+
+def make_case(channels=3, size=(16, 16), classes=4, count=6):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(channels, 6, 3, 2, 1),
+        nn.BatchNorm2d(6),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Linear(96, classes),
+    )
+    images = torch.randint(256, (count, channels, *size)) / 255
+    return model, images, answers(model, images)
+
+
+def answers(model, images):
+    with torch.no_grad():
+        return copy.deepcopy(model).eval()(images).argmax(1)
+
+
+def snapshot(model):
+    return (
+        {name: value.tolist() for name, value in model.state_dict().items()},
+        [
+            (p.requires_grad, None if p.grad is None else p.grad.tolist())
+            for p in model.parameters()
+        ],
+        [module.training for module in model.modules()],
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+    )
+
+
+@every_attack
+@pytest.mark.parametrize("crash", [False, True])
+def test_model_and_random_state_are_left_as_they_were(attack, crash):
+    model, images, labels = make_case()
+    model(images).sum().backward()
+    model[1].eval()
+    model[0].bias.requires_grad_(False)
+
+    def hook(module, inputs):
+        assert not module.training
+        torch.rand(1), random.random(), np.random.rand()
+        if crash:
+            raise KeyboardInterrupt
+
+    model[3].register_forward_pre_hook(hook)
+    before, original = snapshot(model), images.clone()
+    if crash:
+        with pytest.raises(KeyboardInterrupt):
+            attack(model, images, labels)
+    else:
+        attack(model, images, labels)
+    assert snapshot(model) == before
+    assert torch.equal(images, original)
+
+
+@pytest.mark.parametrize("attack", [lavan, universal_patch, patch_search, paste_patch, eot_image])
+def test_the_result_is_inside_its_budget(attack):
+    model, images, labels = make_case()
+    result = attack(model, images, labels)
+    assert 0 <= result.images.min() <= result.images.max() <= 1
+    change = (result.images - images).abs()
+    assert change.any()
+    if attack is eot_image:
+        assert change.max() <= EPS
+        assert torch.equal(result.distance, change.amax((1, 2, 3)))
+    else:
+        assert not change[(result.mask == 0).expand_as(change)].any()
+        assert result.mask.sum((1, 2, 3)).tolist() == [SIDE * SIDE] * len(images)
+        assert result.distance.tolist() == [SIDE * SIDE / 256] * len(images)
+
+
+@every_attack
+def test_a_budget_of_zero_changes_nothing(attack):
+    model, images, labels = make_case()
+    result = attack(model, images, labels, budget=0)
+    assert torch.equal(result.images, images)
+    assert not result.success.any()
+
+
+@every_attack
+@pytest.mark.parametrize("target", [None, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+def test_success_is_the_real_models_verdict_in_its_own_precision(attack, target, dtype):
+    model, images, labels = make_case()
+    model, images = model.to(dtype), images.to(dtype)
+    result = attack(model, images, labels, target=target)
+    found = answers(model, result.images)
+    assert result.images.dtype == dtype
+    assert torch.equal(result.success, found != labels if target is None else found == target)
+    assert result.queries.shape == result.distance.shape == labels.shape
+
+
+@every_attack
+def test_a_seed_fixes_the_result(attack):
+    model, images, labels = make_case()
+    first, again, other = (attack(model, images, labels, seed=seed).images for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@every_attack
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_makes_no_difference(attack, mode):
+    model, images, labels = make_case(channels=1, size=(12, 21), classes=2)
+    expected = attack(model, images, labels)
+    with mode():
+        result = attack(model, images.clone(), labels.clone())
+    assert result.images.shape == images.shape
+    assert torch.equal(result.images, expected.images)
+
+
+class Before(nn.Module):
+    def __init__(self, change, model):
+        super().__init__()
+        self.change, self.model = change, model
+
+    def forward(self, images):
+        return self.model(self.change(images))
+
+
+@every_gradient_attack
+@pytest.mark.parametrize(
+    "change",
+    [torch.detach, lambda x: (x * 255).round() / 255, lambda x: x + (x * 0).sqrt()],
+    ids=["missing", "zero", "NaN"],
+)
+def test_a_useless_gradient_is_an_error_and_not_robustness(attack, change):
+    model, images, labels = make_case()
+    model[-1].bias.data[0] += 100
+    with pytest.raises(GradientError, match="no sign of robustness") as error:
+        attack(Before(change, model), images, torch.zeros_like(labels))
+    assert error.value.result.inconclusive.all()
+
+
+@every_attack
+def test_nan_answers_are_neither_success_nor_robustness(attack):
+    model, images, labels = make_case()
+    with pytest.raises(GradientError) as error:
+        attack(Before(lambda x: x * torch.nan, model), images, labels)
+    assert not error.value.result.success.any()
+
+
+@every_attack
+def test_probabilities_are_reported_and_attacked_all_the_same(attack):
+    model, images, labels = make_case()
+    expected = attack(model, images, labels).success
+    with pytest.warns(UserWarning, match="probabilities"):
+        result = attack(nn.Sequential(model, nn.Softmax(1)), images, labels)
+    assert result.success.sum() >= expected.sum() - 1
+
+
+def linear_case(reachable):
+    """Two classes, where only `reachable` times the best possible change flips the answer."""
+    torch.manual_seed(0)
+    weight = torch.randn(3, 12, 12).sign() * (0.5 + torch.rand(3, 12, 12))
+    images = torch.full((1, 3, 12, 12), 0.5)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(432, 2))
+    model[1].weight.data = torch.stack([torch.zeros(432), weight.flatten()])
+    model[1].bias.data = torch.stack([reachable(weight), -0.5 * weight.sum()])
+    return model, images, torch.tensor([0])
+
+
+@pytest.mark.parametrize(
+    ("attack", "options"),
+    [
+        (lavan, {"steps": 40}),
+        (universal_patch, {"steps": 40}),
+        (patch_search, {"queries": 4000}),
+        (eot_image, {"steps": 40, "camera": None, "lab_weight": 0}),
+    ],
+)
+@pytest.mark.parametrize("share", [0.98, 1.02])
+def test_the_known_optimum_of_a_linear_model_is_reached_and_not_passed(attack, options, share):
+    def best(weight):
+        return (
+            EPS * weight.abs().sum() if attack is eot_image else weight[:, 3:9, 3:9].abs().sum() / 2
+        )
+
+    model, images, labels = linear_case(lambda weight: share * best(weight))
+    assert attack(model, images, labels, pose=STILL, **options).success.item() == (share < 1)
+
+
+def test_an_images_chances_do_not_depend_on_its_batch():
+    model, image, label = linear_case(lambda weight: 0.49 * weight[:, 3:9, 3:9].abs().sum())
+    company = torch.rand(30, 3, 12, 12)
+    images, labels = torch.cat([image, company]), torch.cat([label, answers(model, company)])
+    alone = lavan(model, image, label, steps=40, pose=STILL)
+    together = lavan(model, images, labels, steps=40, pose=STILL)
+    assert alone.success[0] and together.success[0]
+    assert alone.queries[0] == together.queries[0]
+
+
+def test_the_best_iterate_is_kept():
+    class Ridge(nn.Module):
+        """Nearest to being fooled at a mean of 0.52; every step this large overshoots it."""
+
+        def forward(self, images):
+            miss = (images.mean((1, 2, 3)) - 0.52).abs()
+            return torch.stack([miss + 1, -miss], 1)
+
+    images = torch.full((1, 3, SIDE, SIDE), 0.5)
+    result = lavan(Ridge(), images, [0], steps=2, step_size=0.4)
+    assert result.images.mean() == pytest.approx(0.5, abs=0.01)
+
+
+@every_attack
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda x, y: (x * 255, y), "0..255"),
+        (lambda x, y: (x.permute(0, 2, 3, 1), y), "channels-last"),
+        (lambda x, y: (x, y[:2]), "one for each"),
+        (lambda x, y: (x, y + 7), "classes 0..3"),
+        (lambda x, y: (x[:0], y[:0]), "no images"),
+    ],
+)
+def test_bad_input_is_named(attack, spoil, cause):
+    model, images, labels = make_case()
+    with pytest.raises(pw.PatchwashError, match=cause):
+        attack(model, *spoil(images, labels))
