@@ -17,7 +17,7 @@ from patchwash.train.scenes import Scenes
 MODEL = """
 from torch import nn
 def make():
-    return nn.Sequential(nn.Conv2d(3, 4, 5, 4), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 5))
+    return nn.Sequential(nn.Conv2d(3, 4, 5, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 """
 
 
