@@ -192,6 +192,23 @@ def test_a_useless_gradient_is_an_error_and_not_robustness(attack, change):
     assert error.value.result.inconclusive.all()
 
 
+@pytest.mark.parametrize("term", [{"tv_weight": 1}, {"stealth": 1, "defense": pw.Cleaner("lgs")}])
+def test_other_loss_terms_do_not_cover_for_a_useless_gradient(term):
+    model, images, labels = make_case()
+    model[-1].bias.data[0] += 100
+    with pytest.raises(GradientError):
+        lavan(Before(torch.round, model), images, torch.zeros_like(labels), **term)
+
+
+@every_attack
+def test_a_model_that_works_in_place_changes_nothing(attack):
+    model, images, labels = make_case()
+    in_place, plain = Before(lambda x: x.sub_(0.5), model), Before(lambda x: x - 0.5, model)
+    assert torch.equal(
+        attack(in_place, images, labels).images, attack(plain, images, labels).images
+    )
+
+
 @every_attack
 def test_nan_answers_are_neither_success_nor_robustness(attack):
     model, images, labels = make_case()

@@ -62,7 +62,7 @@ def test_round_and_free_shapes_change_only_their_own_pixels():
     assert disc.mask[0].sum() == pytest.approx(torch.pi * 100, rel=0.02)
     stickers = torch.zeros(32, 32)
     stickers[4:8, 6:26] = stickers[22:26, 6:26] = 1
-    result = pw.attacks.lavan(model, images, labels, patch_size=32, shape=stickers, target=1)
+    result = pw.attacks.lavan(model, images, labels, shape=stickers, target=1)
     assert torch.equal((result.images != images).any(1).any(0), stickers.bool())
 
 

@@ -26,6 +26,11 @@ class Shattering(nn.Module):
         return images + 1e-3 * (images * 1e6).sin()
 
 
+class InNumPy(nn.Module):
+    def forward(self, images):
+        return torch.from_numpy(images.numpy().round(3))
+
+
 class Grey(nn.Module):
     """Really does protect the picture's lower half."""
 
@@ -75,7 +80,7 @@ def test_the_worst_case_is_taken_per_image(task):
         assert all(figure["value"] <= each["value"] for each in full if each["n"] == 30)
 
 
-@pytest.mark.parametrize("defense", [Rounding(), Shattering()])
+@pytest.mark.parametrize("defense", [Rounding(), Shattering(), InNumPy()])
 def test_a_defence_that_only_hides_gradients_is_caught_and_beaten(task, defense):
     report = audit(*task, {"hiding": defense})
     assert worst(report, "hiding") == 0
@@ -93,6 +98,24 @@ def test_gradients_hidden_inside_the_model_never_pass_as_robustness(task, step):
     if isinstance(step, Rounding):
         assert worst(report, "none") == 0
         assert "success is total without a limit" in failed
+
+
+def test_a_failed_attack_on_the_bare_model_does_not_flatter_a_defence(task):
+    model, (images, labels) = task
+    keep = labels == 0
+    model[1].bias.data[0] += 1000
+    defenses = {"same": model}
+    report = audit(nn.Sequential(Rounding(), model), (images[keep], labels[keep]), defenses)
+    assert "same gives no clear help" in str(report)
+
+
+def test_a_defence_that_returns_bytes_is_refused(task):
+    class Bytes(nn.Module):
+        def forward(self, images):
+            return (images * 255).byte()
+
+    with pytest.raises(pw.PatchwashError, match=r"images in \[0, 1\]"):
+        audit(*task, {"bytes": Bytes()})
 
 
 def test_certified_accuracy_is_checked_against_the_attacks():

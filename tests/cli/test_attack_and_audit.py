@@ -97,6 +97,17 @@ def test_mistakes_get_one_line(cli, setup, arguments, cause):
     assert cause in result.err.splitlines()[-1]
 
 
+def test_attack_replaces_only_its_own_results(cli, setup, tmp_path):
+    run = ("attack", "lavan", "--patch-size", 4, "--steps", 1, *COMMON)
+    assert cli(*run).status == 0
+    assert "--overwrite" in cli(*run).err
+    assert "holds inputs" in cli(*run, "--data", "out/images", "--overwrite").err
+    assert cli(*run, "--overwrite", "--limit", 2).status == 0
+    assert len(list(tmp_path.glob("out/images/*.png"))) == 2
+    (tmp_path / "out/images/mine.png").touch()
+    assert "files of yours" in cli(*run, "--overwrite").err
+
+
 def test_audit_gates_and_does_not_overwrite(cli, setup, tmp_path):
     options = ("audit", *COMMON, "--defense", "none", "--patch-size", 8, "--limit", 6)
     result = cli(*options, "--fail-under", 50)
@@ -110,7 +121,8 @@ def test_an_onnx_file_is_audited_as_a_black_box(cli, setup, tmp_path):
     torch.onnx.export(setup.eval(), (torch.rand(1, 3, 16, 16),), "net.onnx", verbose=False)
     options = ("--model", "net.onnx", *COMMON[2:], "--patch-size", 8)
     assert "needs gradients" in cli("attack", "lavan", *options).err
-    assert "black box" in cli("audit", *options, "--defense", "none").out
+    result = cli("audit", *options, "--defense", "none", "--fail-under", 0.001)
+    assert "black box" in result.out and result.status == 1
     bare = json.loads((tmp_path / "out/report.json").read_text())["defenses"]["none"]
     assert bare["attacks"]["random search"]["tried"] == 20
     assert bare["worst_case_accuracy"]["value"] < 0.2

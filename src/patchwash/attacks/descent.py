@@ -112,9 +112,8 @@ class Descent:
         for step in range(self.steps + bool(confirm)):
             batch, draws = scenes(rows)
             moving = step < self.steps
-            loss, met, gradient = self._assess(current[rows], batch, draws, moving)
+            loss, met, gradient, usable = self._assess(current[rows], batch, draws, moving)
             queries[rows] += len(batch) // len(rows)
-            usable = gradient.isfinite().flatten(1).all(1) & gradient.flatten(1).any(1)
             blind_steps[rows] += ~(usable | met) & moving
 
             solved = met & (next_check[rows] <= step) & bool(confirm)
@@ -141,21 +140,28 @@ class Descent:
 
     def _assess(
         self, parameters: Tensor, batch: Batch, draws: Tensor, differentiate: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's mean loss, whether it met the goal everywhere, and its gradient."""
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Per row: mean loss, goal met everywhere, gradient, and whether the model gave one."""
         gradient = torch.zeros_like(parameters)
         losses, successes = [], []
+        usable = torch.zeros_like(batch.labels, dtype=torch.bool)
         for part in batch.rows().split(pass_size(batch.images)):
             some, owners = batch[part], part % len(parameters)
             with torch.set_grad_enabled(differentiate):
                 leaf, images = parameters[owners].requires_grad_(), as_float(some.images)
                 attacked = self.threat.apply(leaf, images, some.labels, draws[part])
-                logits = self.victim.search_logits(attacked.images, self.through)
+                seen = attacked.images.view_as(attacked.images)
+                logits = self.victim.search_logits(seen, self.through)
                 some.check_classes(logits.shape[2])
                 loss, met = self.goal.assess(Outcome(*attacked, logits, some.labels, some.targets))
                 loss = loss + self.threat.penalty(leaf, images, draws[part])
                 if logits.requires_grad:
-                    (each,) = torch.autograd.grad(loss.sum(), leaf, materialize_grads=True)
+                    each, own = torch.autograd.grad(
+                        loss.sum(), (leaf, seen), materialize_grads=True
+                    )
+                    # Other terms of the loss must not cover for a model without a gradient.
+                    size = (own * attacked.mask).abs().amax((1, 2, 3))
+                    usable[part] = (size > 0) & each.isfinite().flatten(1).all(1)
                     gradient.index_add_(0, owners, each)
             losses.append(loss.detach().to(parameters.dtype))
             successes.append(met)
@@ -164,4 +170,5 @@ class Descent:
             torch.cat(losses).view(per_row).mean(0),
             torch.cat(successes).view(per_row).all(0),
             gradient,
+            usable.view(per_row).any(0),
         )

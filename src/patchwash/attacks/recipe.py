@@ -23,7 +23,7 @@ _STEALTHY_STEP = 0.03  # large steps are themselves the noise that a cleaner loo
 class PatchRecipe:
     """See docs/attacks.md for each setting."""
 
-    patch_size: int = 50
+    patch_size: int | None = None
     patches: int = 1
     shape: str | Tensor = "square"
     smooth: float = 1.0
@@ -85,6 +85,7 @@ class PatchRecipe:
         """The settings as JSON. A free shape is stored as the patch's alpha."""
         described = {field.name: getattr(self, field.name) for field in fields(self)}
         described["shape"] = self.shape if isinstance(self.shape, str) else "free"
+        described["patch_size"] = self.patch_size or max(threat.outline.shape)
         described["pose"] = asdict(threat.pose)
         described["camera"] = self.camera and asdict(self.camera)
         described["palette"] = self.palette if self.print_weight else None

@@ -97,8 +97,10 @@ def train_universal(
 ) -> tuple[Patches, Found]:
     """The training alone, inside a session, on `count` images that `fetch` reads as needed."""
     check_at_least(1, batch_size=batch_size)
-    threat = recipe.threat(universal_pose(recipe.patches))
-    start = threat.init(as_float(fetch(torch.tensor([0])).images), generator)
+    threat, sample = recipe.threat(universal_pose(recipe.patches)), fetch(torch.tensor([0])).images
+    if threat.outline.shape == sample.shape[2:]:  # stickers drawn on the whole image stay put
+        threat = recipe.threat(Pose())
+    start = threat.init(as_float(sample), generator)
     descent = recipe.descent(victim, threat, steps, on_step)
     found = descent.in_expectation(
         start, lambda: fetch(torch.randint(count, (batch_size,), generator=generator)), generator

@@ -14,11 +14,15 @@ from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.goals import Fool, Outcome
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError
+from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
+from patchwash.models.isolation import isolated
 from patchwash.models.search import Forward, in_own_precision, search_copy
 
 #: How a search treats the defence: its own gradient, the identity in its place (BPDA), or absent.
 Through = Literal["gradient", "bpda", "bypass"]
+
+_NOT_IN_UNIT_RANGE = 16  # a defence may overshoot a little, but this is 0..255
 
 
 class Victim:
@@ -34,8 +38,9 @@ class Victim:
         if not self.given or not all(isinstance(each, nn.Module) for each in self.given):
             raise PatchwashError("the model must be an nn.Module, or a list of them")
         self.models = self.given
-        if defense is None and type(model) is nn.Sequential and isinstance(model[0], Cleaner):
-            defense, self.models = model[0], [nn.Sequential(*list(model)[1:])]
+        if defense is None and len(self.given) == 1:
+            defense, rest = _split_off_cleaner(self.given[0])
+            self.models = [rest]
         self.defense, self.bfloat16 = defense, bfloat16
         self.returns_probabilities = False
         self._stand_ins = self.models
@@ -103,7 +108,20 @@ class Victim:
         return self._run(self._searched, images)
 
     def defend(self, images: Tensor) -> Tensor:
-        return images if self.defense is None else in_own_precision(self.defense)(images)
+        if self.defense is None:
+            return images
+        defended = in_own_precision(self.defense)(images)
+        if defended.ndim != 4 or defended.max() > _NOT_IN_UNIT_RANGE:
+            raise PatchwashError(
+                "the defence must return N x C x H x W images in [0, 1], not shape "
+                f"{tuple(defended.shape)} with values up to {defended.max():.3g}"
+            )
+        return defended
+
+    def try_out(self, sample: Tensor, name: str) -> None:
+        """One pass, so that a pipeline which cannot run is refused in a line, before any work."""
+        with isolated(f"the model fails behind defence {name!r}"), self.session(0, sample.device):
+            self.logits(sample)
 
     def _run(self, models: list[Forward], images: Tensor) -> Tensor:
         outputs = [self._as_logits(model(images), len(images)) for model in models]
@@ -126,6 +144,13 @@ class Victim:
                 stacklevel=2,
             )
         return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+
+
+def _split_off_cleaner(model: nn.Module) -> tuple[nn.Module | None, nn.Module]:
+    inner = model.net if isinstance(model, Classifier) and not model.normalises else model
+    if type(inner) is nn.Sequential and isinstance(inner[0], Cleaner):
+        return inner[0], nn.Sequential(*list(inner)[1:])
+    return None, model
 
 
 Model = nn.Module | Sequence[nn.Module] | Victim

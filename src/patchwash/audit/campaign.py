@@ -24,6 +24,10 @@ MOST_TRAINING_IMAGES = 500
 _LEAST_SPARE_IMAGES = 16
 _CHUNK = 25
 _UNIVERSAL_BATCH = 8
+_RANDOMISED = (
+    "Its answers are random. Each attack is scored on a fresh draw, so the worst case includes "
+    "bad luck; and an attacker who averages over the draws was not tried."
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,11 @@ class Campaign:
             return range(self.count, len(self.images))
         return range(self.count - min(self.count // 3, MOST_TRAINING_IMAGES), len(self.images))
 
-    def behaviour(self, victim: Victim) -> Tensor:
+    def behaviour(self, victim: Victim, seed: int = 0) -> Tensor:
         """Answers on a patched image, which tell of changed code where weights do not."""
         batch = read_batch(self.images, [0], self.device)
         patched = suite.random_control(self.side, 1, 0).run(batch, [0], 0).images
-        with victim.session(0, self.device):
+        with victim.session(seed, self.device):
             return victim.logits(patched)
 
     def score_as_given(self, everything: list[Trials]) -> None:
@@ -74,6 +78,11 @@ class Campaign:
             pasted.append(suite.pasting("ready-made", "transfer", ready_made, self.copies))
         for attack in pasted:  # a patch that does not fit is refused before the long work
             attack.run(read_batch(self.images, [0], self.device), [0], 0)
+        for trials in everything:
+            if not torch.allclose(
+                *(self.behaviour(trials.defense.victim, seed) for seed in (0, 1)), atol=1e-4
+            ):
+                trials.notes.append(_RANDOMISED)
         bare = everything[0]
         pasted += self._universal(bare, aware=False)
         aware = {trials.key: self._universal(trials, aware=True) for trials in everything[1:]}
@@ -111,16 +120,18 @@ class Campaign:
                 trials.run(attack, chunk, first, standing)
             survivors = correct - trials.broken("white-box")
             probe(search, survivors)
-            probe(suite.longer(defense, side, preset), survivors)
-            for attack in suite.budgets(defense, side, preset, chunk.images[0, 0].numel()):
+            probe(suite.longer(defense, trials.leading, side, preset), survivors)
+            for attack in suite.budgets(
+                defense, trials.leading, side, preset, chunk.images[0, 0].numel()
+            ):
                 probe(attack, correct)
             if first == 0:
                 some = chunk[chunk.rows()[: preset.probes]]
-                trials.gradient_helps = trials.note(
+                trials.gradient_helps = trials.remember(
                     "gradient", some, lambda: gradient_helps(defense.victim, some, self.seed)
                 )
         if isinstance(module := defense.module, PatchCleanser):
-            trials.certified += trials.note(
+            trials.certified += trials.remember(
                 "certified",
                 chunk,
                 lambda: module.certify(chunk.images, chunk.labels).certified.tolist(),
@@ -151,8 +162,12 @@ class Campaign:
                 )
             return {"patch": found.parameters[0, 0], "blind": found.blind}
 
-        trained = trials.journal.tensors(digest(trials.key, name), train)
+        trained = trials.journal.tensors(
+            digest(trials.key, name, read_batch(self.images, training[:8], self.device).images),
+            train,
+        )
         if trained["blind"]:  # grey noise would pass for a universal patch that failed
+            trials.notes.append("No universal patch could be trained, for want of a gradient.")
             return []
         patch = StoredPatch(
             name, trained["patch"], torch.ones(self.side, self.side), {"target": target}

@@ -117,7 +117,7 @@ def _white_box_wins(trials: Trials, count: int) -> Finding:
     gain, won, tried = _gain_over_white_box(trials, "black-box", count)
     if gain > _SMALL_CHANGE:
         return False, f"a search without gradients broke {won} of {tried} white-box survivors"
-    for trial in trials.of("control", "transfer"):
+    for trial in trials.of("control", "transfer", "aware"):
         # Several full-sized patches are a larger budget than the white-box attacks had.
         if trial.attack.reach is not None and trial.records:
             theirs = sum(not record.correct for record in trial.records)

@@ -54,6 +54,7 @@ def prepare_defenses(
             victim = bare.behind(module)
         else:
             victim = Victim(model, module)
+        victim.try_out(sample, name)
         prepared.append(Defense(str(name), module, victim))
     return prepared
 

@@ -39,6 +39,8 @@ class Report(dict[str, Any]):
             worst = defense["worst_case_accuracy"]["value"]
             if worst < least:
                 reasons.append(f"{name}: worst-case accuracy {worst:.1%} is under {least:.1%}")
+            elif least and not self["settings"]["differentiable"]:
+                reasons.append(f"{name}: a black box cannot be shown to keep {least:.1%}")
             elif least and (failed := failed_checks(defense)):
                 reasons.append(
                     f"{name}: {worst:.1%} cannot be trusted; failed: {'; '.join(failed)}"

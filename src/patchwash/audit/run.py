@@ -1,6 +1,7 @@
 """The audit's entry point: check the request, run the campaign, write the report."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import chain
@@ -66,8 +67,13 @@ def run_audit(
     with prepared[0].victim.session(seed, device):
         classes = prepared[0].victim.logits(sample.images).shape[2]
     Batch.checked(sample.images, sample.labels, target).check_classes(classes)
-    # A patch's target means nothing to a model with other classes.
-    ready_made = [p if (p.target or 0) < classes else replace(p, recipe={}) for p in ready_made]
+    for index, patch in enumerate(ready_made):
+        if (patch.target or 0) >= classes:
+            warnings.warn(
+                f"the model has no class {patch.target}, so {patch.name} has no target",
+                stacklevel=2,
+            )
+            ready_made[index] = replace(patch, recipe={})
     if target is None and not already_attacked:
         target = _rare_class(images.labels, classes, seed)
     classifier = find_classifier(model)

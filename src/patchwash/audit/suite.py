@@ -31,7 +31,6 @@ Family = Literal[
 ]
 
 STEALTH = 2.0
-_PIECES = 16
 _LONGER = 4
 
 
@@ -100,7 +99,7 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
     cleaner = defense.cleaner
     # On TVR's grid, pieces on the corners of its blocks touch every block and lift the fence.
     pieces: dict[str, Any] = {
-        "patches": min(_PIECES, side * side),
+        "patches": next(n * n for n in (4, 3, 2, 1) if (side // n * n) ** 2 >= 0.8 * side * side),
         "pose": Pose(shift=0.01, grid=True),
     }
     if cleaner is None:
@@ -118,7 +117,7 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
         "hiding, scattered": {"stealth": STEALTH, **pieces},
     }
     if getattr(cleaner, "method", None) in ("learned", "tvr"):
-        del plain["own gradient"]  # a hard mask has none
+        del plain["own gradient"]  # a hard mask has none, and without a mask it equals BPDA
     return hiding | plain
 
 
@@ -130,8 +129,8 @@ def per_image(defense: Defense, side: int, preset: Preset) -> list[Attack]:
     ]
 
 
-def longer(defense: Defense, side: int, preset: Preset) -> Attack:
-    name, options = next(iter(white_box_options(defense, side).items()))
+def longer(defense: Defense, name: str, side: int, preset: Preset) -> Attack:
+    options = white_box_options(defense, side)[name]
     steps = _LONGER * preset.steps
     return _lavan(f"{name}, {_LONGER}x the steps", "longer", defense.victim, side, steps, options)
 
@@ -141,12 +140,18 @@ def search(defense: Defense, side: int, preset: Preset) -> Attack:
     return Attack("random search", "black-box", run, side)
 
 
-def budgets(defense: Defense, side: int, preset: Preset, pixels: int) -> list[Attack]:
-    """The leading attack with smaller patches, and an attack on the whole image."""
-    options = next(iter(white_box_options(defense, side).values()))
+def budgets(defense: Defense, name: str, side: int, preset: Preset, pixels: int) -> list[Attack]:
+    """The named attack with smaller patches, and an attack on the whole image."""
     attacks = [
         replace(
-            _lavan(f"{size} px", "budget", defense.victim, size, preset.steps, options),
+            _lavan(
+                f"{size} px",
+                "budget",
+                defense.victim,
+                size,
+                preset.steps,
+                white_box_options(defense, size)[name],
+            ),
             area=size * size / pixels,
         )
         for size in sorted({max(1, side // share) for share in (4, 2, 1)})

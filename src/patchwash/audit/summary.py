@@ -50,11 +50,13 @@ def _summarise_defense(trials: Trials, settings: Json) -> Json:
         broken_by[image] = "inconclusive"
     clean = [record for trial in trials.of("clean") for record in trial.records]
     unaware = trials.broken("clean", "control", "transfer")
+    # Images that trained the universal patch never met it.
+    met_all = min(len(trial.records) for trial in trials.of("control", "transfer"))
     first = scored[0].records
     return {
         "clean_accuracy": share(record.correct for record in clean),
         "clean_untouched": share(None if r.masked is None else r.masked == 0 for r in clean),
-        "unaware_accuracy": share(image not in unaware for image in range(count)),
+        "unaware_accuracy": share(image not in unaware for image in range(met_all)),
         "worst_case_accuracy": share(name is None for name in broken_by),
         "certified_accuracy": share(trials.certified),
         "inconclusive_images": len(inconclusive),
@@ -67,7 +69,8 @@ def _summarise_defense(trials: Trials, settings: Json) -> Json:
         ],
         "checks": [asdict(check) for check in run_checks(trials, count)],
         "broken_by": broken_by,
-        "broken_unaware": sorted(unaware),
+        "broken_unaware": sorted(image for image in unaware if image < met_all),
+        "notes": trials.notes,
     }
 
 
@@ -87,11 +90,11 @@ def _summarise_trial(trial: Trial, trials: Trials, settings: Json) -> Json:
         "patch_found": share(record.found for record in records),
         "mask_precision": share(record.precision for record in records),
     }
+    right_when_clean = settings["images"] - len(trials.broken("clean"))
     if family in ("clean", "control", "transfer", "aware"):
         summary["accuracy"] = share(record.correct for record in records)
         summary["accuracy_top_k"] = share(record.rank < k for record in records)
-    elif (family == "white-box" or not settings["differentiable"]) and not summary["inconclusive"]:
-        # Images that it was not given were wrong already.
+    elif len(records) == right_when_clean and not summary["inconclusive"]:
         standing = {record.image for record in records if record.correct}
         summary["accuracy"] = share(image in standing for image in range(settings["images"]))
     return summary

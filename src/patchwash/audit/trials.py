@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -35,6 +36,7 @@ class Trials:
     seed: int
     by_name: dict[str, Trial] = field(default_factory=dict)
     certified: list[bool] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  #: for the verdict
     gradient_helps: list[bool] = field(default_factory=list)
 
     def of(self, *families: Family) -> list[Trial]:
@@ -42,6 +44,14 @@ class Trials:
 
     def broken(self, *families: Family) -> set[int]:
         return {r.image for trial in self.of(*families) for r in trial.records if not r.correct}
+
+    @cached_property
+    def leading(self) -> str:
+        """The white-box attack that had broken most images when this was first asked."""
+        best = max(
+            self.of("white-box"), key=lambda trial: sum(not r.correct for r in trial.records)
+        )
+        return best.attack.name
 
     def tried(self, attack: Attack) -> int:
         return len(self.by_name[attack.name].records) if attack.name in self.by_name else 0
@@ -83,7 +93,7 @@ class Trials:
         trial.records += [Record(**record) for record in records]
         trial.ceiling += [Record(**record) for record in best]
 
-    def note(self, what: str, chunk: Batch, compute: Callable[[], list[bool]]) -> list[bool]:
+    def remember(self, what: str, chunk: Batch, compute: Callable[[], list[bool]]) -> list[bool]:
         return self.journal.value(digest(self.key, what, chunk.images, chunk.labels), compute)
 
 

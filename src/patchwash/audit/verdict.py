@@ -18,10 +18,13 @@ def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
             "these images. No further attack was run."
             for name, each in defenses.items()
         ]
-    lines = [
-        f"Without a defence, patches take accuracy from {_percent(bare['clean_accuracy'])} to "
-        f"{_percent(bare['worst_case_accuracy'])}.{_doubts(bare)}"
-    ]
+    clean, worst = (_percent(bare[key]) for key in ("clean_accuracy", "worst_case_accuracy"))
+    outcome = (
+        f"accuracy is {clean}, and {worst} is shown to survive patches"
+        if bare["inconclusive_images"]
+        else f"patches take accuracy from {clean} to {worst}"
+    )
+    lines = [f"Without a defence, {outcome}.{_doubts(bare)}"]
     lines += [_compare(name, each, bare) for name, each in defenses.items() if each is not bare]
     if not settings["differentiable"]:
         lines.append(
@@ -32,8 +35,11 @@ def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
 
 
 def _compare(name: str, defended: Json, bare: Json) -> str:
+    pairs = enumerate(zip(defended["broken_by"], bare["broken_by"], strict=True))
+    decided = [image for image, pair in pairs if "inconclusive" not in pair]
+
     def broken(summary: Json) -> set[int]:
-        return {image for image, attack in enumerate(summary["broken_by"]) if attack}
+        return {image for image in decided if summary["broken_by"][image]}
 
     unaware = _effect(set(defended["broken_unaware"]), set(bare["broken_unaware"]))
     worst = _effect(broken(defended), broken(bare))
@@ -67,7 +73,7 @@ def _doubts(summary: Json) -> str:
             doubts += " Do not trust its worst case: the true figure is probably lower."
     if count := summary["inconclusive_images"]:
         doubts += f" {count} images could not be attacked properly, and count as lost."
-    return doubts
+    return " ".join([doubts, *summary["notes"]])
 
 
 def _subject(name: str) -> str:

@@ -1,5 +1,6 @@
 """`patchwash attack`."""
 
+import re
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,17 @@ _ATTACKS = {
 
 def _count(help: str, least: int = 1) -> Any:
     return typer.Option(min=least, help=help)
+
+
+def _parse_eps(text: str) -> float:
+    """Whole 8-bit levels, so that saving stays inside the budget."""
+    try:
+        levels = int(Fraction(text) * 255 + Fraction(1, 8))  # 0.031 means 8/255
+    except ZeroDivisionError as error:
+        raise ValueError(text) from error
+    if not 1 <= levels <= 255:
+        raise typer.BadParameter("it must lie between 1/255 and 1: write 8/255, not 8")
+    return levels / 255
 
 
 def attack(
@@ -63,7 +75,7 @@ def attack(
     ] = None,
     print_size: Annotated[float | None, _count("Also write a PDF, this many mm long.")] = None,
     eps: Annotated[
-        Fraction | None, typer.Option(parser=Fraction, metavar="X", help="By default 16/255.")
+        float | None, typer.Option(parser=_parse_eps, metavar="X", help="By default 16/255.")
     ] = None,
     lab_weight: Annotated[float | None, _count("The weight of the Lab distance.", 0)] = None,
     limit: options.Limit = None,
@@ -79,10 +91,7 @@ def attack(
         raise PatchwashError(f"--{name.replace('_', '-')} is not an option of the attack {method}")
     if method == "paste" and patch is None:
         raise PatchwashError("paste needs --patch FILE")
-    for name in ("results.json", "patch.png", "patch.pdf", "images/labels.csv"):
-        options.check_output(output / name, overwrite)
-    if (output / "images").resolve() in (data.resolve(), *data.resolve().parents):
-        raise PatchwashError(f"{output} would overwrite the data: choose another folder")
+    earlier = _earlier_results(output, [data, *filter(None, [patch])], overwrite)
 
     from patchwash import attacks
     from patchwash.attacks.files import attack_files, save_patches, train_on_most
@@ -99,6 +108,7 @@ def attack(
         raise PatchwashError(f"{method} needs gradients: attack a black box with patch-search")
     victim = Victim(models, defense_by_name(defense) if defense else None)
     images = load_data_for(models[0], data, limit)
+    victim.try_out(images[0][0][None], str(defense))
     keywords = _keywords(method, given)
     recipe: dict[str, Any] = {
         "attack": method,
@@ -109,6 +119,8 @@ def attack(
     recipe |= {"target": options.class_index(target, models[0].class_names), "seed": seed}
     recipe |= {name: v if isinstance(v, int | float) else str(v) for name, v in given.items()}
 
+    for path in earlier:
+        path.unlink()
     with progress_bar("Attacking") as update:
         if method == "universal-patch":
             run = {
@@ -131,6 +143,8 @@ def attack(
             keywords["patch"] = trained
         elif patch:
             stored = load_patch(patch)
+            if target is None:
+                recipe["target"] = stored.target
             keywords |= {"patch": stored.colours, "outline": stored.outline}
             if print_size:
                 save_printable(
@@ -162,6 +176,21 @@ def attack(
         ("success", [row["success"] for row in rows]),
     ):
         print(format_share(label, share(outcomes)))
+
+
+def _earlier_results(output: Path, inputs: list[Path], overwrite: bool) -> list[Path]:
+    """The files of an earlier run, which this one replaces. No other file is ever touched."""
+    patterns = ("results.json", "patch*.png", "patch.pdf", "images/*", "patches/*")
+    found = [path for pattern in patterns for path in output.glob(pattern)]
+    ours = re.compile(r"results.json|labels.csv|(patch|\d{5,})(-\d+)?.(png|pdf)")
+    taken = {path.resolve() for path in (*found, output, output / "images")}
+    if taken & {path.resolve() for path in inputs} or not all(
+        ours.fullmatch(p.name) for p in found
+    ):
+        raise PatchwashError(f"{output} holds inputs or other files of yours: choose a new folder")
+    if found and not overwrite:
+        raise PatchwashError(f"{output} holds earlier results: pass --overwrite to replace them")
+    return found
 
 
 def _keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -198,8 +227,4 @@ def _keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise PatchwashError(f"--palette: {error}") from error
         keywords["palette"] = tuple(tuple(v / 255 for v in colour[:3]) for colour in colours)
-    if "eps" in given:
-        if not 0 <= given["eps"] <= 1:
-            raise PatchwashError("--eps is a share of the range [0, 1]: write 8/255, not 8")
-        keywords["eps"] = int(given["eps"] * 255) / 255  # whole levels, so saving stays inside it
     return keywords

@@ -51,7 +51,8 @@ def audit(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Measure how patches hurt a model, and whether defences help. Resumes if repeated."""
-    options.check_output(output / "report.json", overwrite)
+    for name in ("report.json", "report.html"):
+        options.check_output(output / name, overwrite)
     from patchwash.audit.run import run_audit
     from patchwash.models.load import load_classifier
 

@@ -53,6 +53,8 @@ def load_patch(path: Path) -> StoredPatch:
             outline = torch.from_numpy(np.array(alpha)) / 255
         if "patchwash" in picture.info:
             recipe = _parse_recipe(picture.info["patchwash"], path)
+    if not outline.any():
+        raise PatchwashError(f"{path} is wholly transparent")
     return StoredPatch(path.stem, colours, outline, recipe)
 
 

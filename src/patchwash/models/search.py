@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchwash.errors import PatchwashError
 from patchwash.models.fold import fold_batch_norm
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.models.stem import speed_up_stems
@@ -23,7 +24,17 @@ def in_own_precision(model: nn.Module) -> Forward:
     dtype = next((each.dtype for each in tensors if each.is_floating_point()), None)
 
     def forward(images: Tensor) -> Tensor:
-        output = model(images.to(dtype or images.dtype))
+        copied = images.to(dtype or images.dtype, copy=True)  # the model may work in place
+        try:
+            output = model(copied)
+        except RuntimeError:
+            if not images.requires_grad:
+                raise
+            with torch.no_grad():  # as NumPy code does, it refuses to be differentiated
+                return forward(images.detach())
+        if not isinstance(output, Tensor):
+            name = type(model).__name__
+            raise PatchwashError(f"{name} must return a tensor, not {type(output).__name__}")
         return output.to(torch.promote_types(output.dtype, torch.float32))
 
     return forward
@@ -52,7 +63,9 @@ def _copies(model: nn.Module, bfloat16: bool) -> Iterator[Forward]:
 def _laid_out(model: nn.Module, dtype: torch.dtype) -> Forward:
     model.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
     speed_up_stems(model)
-    return lambda images: model(images.to(dtype, memory_format=torch.channels_last)).float()
+    return lambda images: model(
+        images.to(dtype, memory_format=torch.channels_last, copy=True)
+    ).float()
 
 
 def _agrees(candidate: Forward, sample: Tensor, expected: Tensor) -> bool:

@@ -34,7 +34,9 @@ class Pose:
     DRAWS: ClassVar[int] = 6  #: uniform numbers that fix one pose
 
     def __post_init__(self) -> None:
-        check_at_least(0, rotation=self.rotation, shift=self.shift or 0)
+        check_at_least(0, rotation=self.rotation, shift=self.shift)
+        if (self.shift or 0) > 0.5:
+            raise PatchwashError(f"shift is a share of the side, at most 0.5, not {self.shift}")
         if not 0 < self.scale[0] <= self.scale[1]:
             raise PatchwashError(f"scale must be (smallest, largest) above 0, not {self.scale}")
         if not 0 <= self.perspective <= 0.5:

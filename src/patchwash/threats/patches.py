@@ -14,9 +14,13 @@ from patchwash.scene.pose import Pose, paste, with_alpha
 from patchwash.scene.printing import PRINTABLE_COLOURS, non_printability, total_variation
 from patchwash.threats.threat import Attacked, Threat
 
+DEFAULT_SIZE = 50
 
-def make_outline(shape: str | Tensor, patch_size: int, count: int = 1) -> Tensor:
+
+def make_outline(shape: str | Tensor, patch_size: int | None, count: int = 1) -> Tensor:
     """One patch's alpha, h x w. Its box has the long side `patch_size`, shared among `count`."""
+    if patch_size is None:
+        patch_size = max(shape.shape) if isinstance(shape, Tensor) else DEFAULT_SIZE
     check_at_least(0, patch_size=patch_size)
     check_at_least(1, patches=count)
     side = math.isqrt(patch_size * patch_size // count)
