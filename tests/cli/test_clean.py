@@ -80,6 +80,24 @@ def test_a_folder_is_mirrored(clean, count):
     assert np.array_equal(np.array(Image.open(line["mask"])) > 0, (scene() != 120).any(2))
 
 
+def test_content_counts_for_more_than_a_raw_or_sound_ending(clean):
+    write(Path("in/a.raw"), format="JPEG"), write(Path("in/a.ogg"), format="JPEG")
+    write(Path("in/a.nef"), format="TIFF")
+    Path("in/a.m4a").write_bytes(b"\0\0\0\x10ftypM4A \0\0\0\0")
+    _, lines, _ = clean("in", "-o", "out", "--workers", 1)
+    assert set(tree(Path("out"))) == {"a.raw", "a.ogg"}
+    assert "camera raw" in lines["in/a.nef"]["error"] and "in/a.m4a" not in lines
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+@pytest.mark.parametrize("mode", [0o600, 0o400, 0o700], ids=oct)
+def test_a_private_input_gives_private_outputs(clean, mode):
+    write(Path("in/a.png")).chmod(mode)
+    write_video(Path("in/a.mkv"), [True]).chmod(mode)
+    clean("in", "-o", "out", "--masks", "--workers", 1)
+    assert [path.stat().st_mode & 0o777 for path in Path("out").iterdir()] == [0o600] * 4
+
+
 def test_a_rotated_file_gives_the_upright_regions(clean):
     exif = Image.Exif()
     exif[274] = 6
@@ -99,14 +117,15 @@ def test_a_later_page_is_examined(clean):
 
 def test_video_with_masks_and_a_bounded_report(clean, monkeypatch):
     monkeypatch.setattr(files, "MAX_REGIONS", 2)
-    write_video(Path("a.mkv"), [False, True, True, False, True])
+    write_video(Path("a.mkv"), [False, True, True, False, False, True])
     status, lines, _ = clean("a.mkv", "-o", "out", "--masks")
     line = lines["a.mkv"]
-    assert (status, line["frames"], line["frames_cleaned"], line["regions_omitted"]) == (0, 5, 3, 1)
+    assert (status, line["frames"], line["frames_cleaned"], line["regions_omitted"]) == (0, 6, 4, 2)
     assert line["regions"] == [PATCH | {"frame": 1}, PATCH | {"frame": 2}]
     with av.open("out/a.mkv") as video, av.open("out/a.mkv.mask.mkv") as masks:
         assert all((f.to_ndarray(format="rgb24") == 120).all() for f in video.decode())
-        assert [np.count_nonzero(f.to_ndarray()) for f in masks.decode()] == [0, 256, 256, 0, 256]
+        counts = [np.count_nonzero(f.to_ndarray()) for f in masks.decode()]
+    assert counts == [0, 256, 256, 256, 0, 256]  # held for one frame after two sightings
 
 
 @pytest.mark.parametrize(
@@ -158,6 +177,8 @@ def test_two_inputs_never_share_a_name(clean, second):
         (("missing.jpg", "-o", "out"), "missing.jpg: No such file"),
         (("notes.txt", "-o", "out"), "not a picture or video"),
         (("a.png", "-o", "b.jpg"), "keeps its format"),
+        (("a.png", "-o", "b.ppm"), "keeps its format"),
+        (("a.png", "-o", "notes.txt/b.png"), "notes.txt is not a folder"),
         (("a.png", "-o", "notes.txt"), "name a folder"),
         ((".", "-o", "b.png"), "name a folder"),
         (("a.png", "-o", "out", "--filler", "paint"), "unknown filler"),

@@ -14,7 +14,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, GifImagePlugin, Image, ImageCms, ImageOps, ImageSequence, PngImagePlugin
 
-from patchwash.data.pictures import open_picture, read_rgb
+from patchwash.data.pictures import find_pictures, open_picture, read_rgb
 from patchwash.errors import PatchwashError
 
 BOX = np.s_[8:24, 16:32]
@@ -337,6 +337,59 @@ def test_deep_avif_and_heif_keep_depth_and_colour_space(bits):
     check_painted(file.getvalue(), after, error=1.5)
     old, new = (pillow_heif.open_heif(data).info for data in (file.getvalue(), after))
     assert new["bit_depth"] == bits and new["nclx_profile"] == old["nclx_profile"]
+
+
+def test_a_rotated_avif_animation_is_stored_upright():
+    first, second = (photo(seed) for seed in range(2))
+    before = saved(first, "AVIF", save_all=True, append_images=[second], duration=[100, 300])
+    picture = open_picture(before)
+    # Pillow cannot write such a file, so this is what it reads from one.
+    exif = Image.Exif()
+    exif.update({274: 6, 271: "Maker"})
+    picture.orientation, picture.image.info["exif"] = 6, exif.tobytes()
+    after = picture.encode(list(picture.frames()))
+    assert dict(opened(after).getexif()) == {271: "Maker"}
+    for old, new in zip(shown(before), shown(after), strict=True):
+        assert np.abs(np.rot90(old, -1) - new).mean() < 2
+
+
+def noisy_jpeg(mode="RGB", **options):
+    noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
+    return saved(Image.fromarray(noise).convert(mode), "JPEG", **options)
+
+
+def with_stray_bytes(data):
+    return data.replace(b"\xff\xdb", b"\0\1\2\xff\xdb", 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quality": 98}, {"progressive": True}, {"restart_marker_rows": 1}, {"mode": "CMYK"}],
+)
+def test_a_damaged_jpeg_scan_is_an_error_despite_its_end_marker(options):
+    data = noisy_jpeg(**options)
+    cut, zeroed = data[:900] + data[-2:], data[:900].ljust(len(data) - 2, b"\0") + data[-2:]
+    for damaged in (cut, zeroed, with_stray_bytes(cut), data[:900] + data):
+        with pytest.raises(PatchwashError, match="truncated"):
+            repaint(damaged)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "L"}, {"progressive": True}])
+def test_a_jpeg_with_a_cameras_quirks_is_read(options):
+    data = noisy_jpeg(**options)
+    padded = [data[:-2] + padding + data[-2:] for padding in (b"", bytes(4000), b"spare" * 9)]
+    odd_scan = data.replace(b"\0\x3f\0", bytes(3), 1)
+    for quirky in (*padded, odd_scan, with_stray_bytes(data)):
+        samples = next(open_picture(quirky).frames()).samples
+        assert np.array_equal(samples.squeeze(), opened(data))
+
+
+def test_hidden_pictures_and_folders_named_like_one_are_not_found(tmp_path):
+    root = tmp_path / ".cache"
+    for name in (".trash/x.jpg", ".y.jpg", "trip.jpg/a.PNG", "notes.txt"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    assert find_pictures(root) == [root / "trip.jpg/a.PNG"]
 
 
 def test_a_fill_never_turns_into_the_transparent_colour():

@@ -1,4 +1,5 @@
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -84,6 +85,7 @@ def describe(path):
         ("a.webm", "libvpx", EVEN, None, "yuv420p"),
         ("a.avi", "mjpeg", EVEN, "pcm_s16le", "yuvj420p"),
         ("a.avi", "mpeg4", EVEN, None, "yuv420p"),
+        *(("a.avi", "mpeg4", EVEN, sound, "yuv420p") for sound in ("ac3", "aac", "mp3", "mp2")),
         ("a.ts", "libx264", EVEN, "aac", "yuv420p"),
         ("a.mpg", "mpeg2video", EVEN, None, "yuv420p"),
         ("a.flv", "libx264", EVEN, None, "yuv420p"),
@@ -105,12 +107,14 @@ def test_only_the_painted_box_changes(tmp_path, name, codec, times, sound, pix_f
         assert error.mean() < 2.5 and error[BOX][4:-4, 4:-4].mean() < 3
 
 
-def test_untouched_samples_skip_the_trip_through_rgb(tmp_path):
-    source = make_video(tmp_path / "a.mkv", "ffv1")
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "nv12", "yuyv422", "uyvy422"])
+def test_untouched_samples_skip_the_trip_through_rgb(tmp_path, pix_fmt):
+    source = make_video(tmp_path / "a.avi", "rawvideo", sound=None, pix_fmt=pix_fmt)
     for old, new in zip(decode(source), decode(paint(source)[0]), strict=True):
-        old, new = old.to_ndarray(), new.to_ndarray()
-        new[BOX] = old[BOX]
-        assert np.array_equal(new[:96], old[:96])
+        assert new.format.name == pix_fmt
+        old, new = (frame.to_ndarray(format="yuv444p") for frame in (old, new))
+        new[:, 8:56, 24:72] = old[:, 8:56, 24:72]  # the box, and the reach of its chroma
+        assert np.array_equal(new, old)
 
 
 def test_rotation_aspect_colour_and_length_stay(tmp_path):
@@ -175,6 +179,45 @@ def test_truncated_video_is_an_error(tmp_path, name):
     source = make_video(tmp_path / name)
     source.write_bytes(source.read_bytes()[: source.stat().st_size * 3 // 4 | 1])
     with pytest.raises(PatchwashError, match="truncated"):
+        paint(source, frames=())
+
+
+@pytest.mark.parametrize("until", [0.8, 1], ids=["hole", "tail"])
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx"), ("a.avi", "mjpeg")]
+)
+def test_a_stopped_download_is_an_error(tmp_path, name, codec, until):
+    pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+    source = make_video(tmp_path / name, codec, range(0, 4000, 40), None, pix_fmt)
+    data = np.fromfile(source, np.uint8)
+    data[len(data) // 2 : int(len(data) * until)] = 0
+    data.tofile(source)
+    with pytest.raises(PatchwashError, match="stopped download"):
+        paint(source, frames=())
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("kind", ["matroska", "avi"])
+def test_dropped_frames_long_sound_padding_and_no_length_are_no_damage(tmp_path, kind, live):
+    source = make_video(tmp_path / "a.mkv", "mpeg4", [0, 40, 200], "mp3")
+    with (tmp_path / "b").open("wb") as file:
+        sink = SimpleNamespace(write=file.write) if live else file  # a pipe cannot seek back
+        with av.open(source) as old, av.open(sink, "w", format=kind) as new:
+            streams = [new.add_stream_from_template(stream) for stream in old.streams]
+            for packet in old.demux():
+                if packet.size:
+                    packet.stream = streams[packet.stream.index]
+                    new.mux(packet)
+        file.write(bytes(0 if live else 512))
+    assert len(paint(tmp_path / "b", frames=())[1]) == 3
+
+
+@pytest.mark.parametrize(("name", "other"), [("a.ts", 192), ("a.m2ts", 188)])
+def test_a_transport_stream_is_measured_in_its_own_packets(tmp_path, name, other):
+    source = make_video(tmp_path / name)
+    assert len(paint(source, frames=())[1]) == len(EVEN)
+    source.write_bytes(source.read_bytes()[: 20 * other])
+    with pytest.raises(PatchwashError, match="file is truncated"):
         paint(source, frames=())
 
 

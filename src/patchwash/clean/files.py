@@ -1,6 +1,8 @@
 """Clean one picture file or video."""
 
+import ctypes
 import logging
+import platform
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -23,6 +25,7 @@ from patchwash.errors import PatchwashError
 
 MAX_REGIONS = 10_000  # a long video would list millions
 MAX_PIXELS_IN_ALL_FRAMES = 1_000_000_000  # a picture's frames are held together
+_LARGE = 16_000_000  # pixels, past which encoding sets the peak of memory
 
 # Decoders' remarks on odd files name no file, and what matters comes back as an error.
 for _decoder in ("imagecodecs", "tifffile"):
@@ -87,11 +90,21 @@ def _clean_picture(job: Job, cleaner: Cleaner, report: Report) -> None:
         masks.append(_clean_frame(frame, cleaner.clean_pixels, report).mask)
         frames.append(frame)
     if report.frames_cleaned:
+        del data  # so that a format can let go of the original before it codes the new file
+        if pixels > _LARGE and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # it still holds the locator's freed tensors
         data = picture.encode(frames)
     with ExitStack() as stack:
-        stack.enter_context(atomic_path(job.output)).write_bytes(data)
+        _begin(stack, job, job.output).write_bytes(data)
         if job.mask:
-            stack.enter_context(atomic_path(job.mask)).write_bytes(_encode_masks(masks))
+            _begin(stack, job, job.mask).write_bytes(_encode_masks(masks))
+
+
+def _begin(stack: ExitStack, job: Job, target: Path) -> Path:
+    try:
+        return stack.enter_context(atomic_path(target, like=job.source))
+    except OSError as error:  # the report would otherwise blame the input
+        raise PatchwashError(f"cannot write {target}: {error.strerror}") from error
 
 
 def _encode_masks(masks: list[np.ndarray]) -> bytes | bytearray:
@@ -109,7 +122,7 @@ def _clean_video(job: Job, cleaner: Cleaner, report: Report, on_progress: OnProg
 
     clean = partial(cleaner.clean_pixels, steady=SteadyMask())
     with ExitStack() as stack:
-        partials = [stack.enter_context(atomic_path(p)) for p in (job.output, job.mask) if p]
+        partials = [_begin(stack, job, p) for p in (job.output, job.mask) if p]
         on_progress(0, partials)
         masks = stack.enter_context(closing(MaskWriter(partials[1]))) if job.mask else None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchwash.data.kinds import KIND_OF_ENDING, VIDEOS, kind_of_file
+from patchwash.data.kinds import VIDEOS, kind_of_file, kind_of_name
 from patchwash.errors import PatchwashError
 
 Identity = tuple[int, int]  # the same for every path, symbolic link and hard link to a file
@@ -31,7 +31,7 @@ class Plan:
 
 
 def plan_jobs(inputs: Sequence[Path], output: Path, *, masks: bool, overwrite: bool) -> Plan:
-    named = output.suffix.lower() in KIND_OF_ENDING and not output.is_dir()
+    named = kind_of_name(output) is not None and not output.is_dir()
     if named and (len(inputs) > 1 or inputs[0].is_dir()):
         raise PatchwashError(f"{output} names one file, but there are several: name a folder")
     if not named and output.exists() and not output.is_dir():
@@ -100,7 +100,7 @@ def _examine(job: Job, required: bool) -> bool:
 
 
 def _conversion(job: Job) -> str | None:
-    old, new = (KIND_OF_ENDING.get(path.suffix.lower()) for path in (job.source, job.output))
+    old, new = kind_of_name(job.source), kind_of_name(job.output)
     if new not in (old, job.kind):
         return f"a cleaned file keeps its format, so it cannot be named {job.output.name}"
     return None
@@ -110,7 +110,8 @@ def _obstacle(path: Path, owner: Path | None, inputs: set[Identity], overwrite: 
     if owner:
         return f"{path} would clash with an output of {owner}"
     if not os.path.lexists(path):
-        return None
+        above = next(filter(os.path.lexists, path.parents))
+        return None if above.is_dir() else f"cannot write {path}: {above} is not a folder"
     if _identity(path) in inputs:
         return f"{path} is among the inputs, which are never overwritten"
     if path.is_dir():

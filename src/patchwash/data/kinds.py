@@ -69,17 +69,28 @@ def kind_of_content(head: bytes) -> str | None:
     return next((kind for kind, start in _SIGNATURES.items() if start.match(head)), None)
 
 
+def kind_of_name(path: Path) -> str | None:
+    """The format that an ending promises. For one that is not supported, the ending itself."""
+    ending = path.suffix.lower()
+    if _RAW.fullmatch(ending) or _UNSUPPORTED.fullmatch(ending):
+        return ending
+    return KIND_OF_ENDING.get(ending)
+
+
 def kind_of_file(path: Path) -> str | None:
     """A key of PICTURES or VIDEOS, or None for a file that is not meant to be either."""
     ending = path.suffix.lower()
-    if _RAW.fullmatch(ending):
-        raise PatchwashError("camera raw files are not supported: develop it first")
     # macOS leaves a `._name` file of attributes beside each file on a foreign disk.
-    if _SOUND.fullmatch(ending) or path.name.startswith("._"):
+    if path.name.startswith("._"):
         return None
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
-    if kind := kind_of_content(head):
+    kind = kind_of_content(head)
+    if _RAW.fullmatch(ending) and kind in (None, "tiff", "mp4"):
+        raise PatchwashError("camera raw files are not supported: develop it first")
+    if _SOUND.fullmatch(ending) and kind in ("mp4", "3gp", "matroska", "webm", "asf"):
+        return None
+    if kind:
         return kind
     if _UNSUPPORTED.fullmatch(ending):
         raise PatchwashError(f"{ending} files are not supported: convert it first")

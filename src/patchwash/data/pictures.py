@@ -1,5 +1,6 @@
 """Find picture files, and read them as a model should see them."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -13,8 +14,12 @@ PICTURE_ENDINGS = {ending for endings in PICTURES.values() for ending in endings
 
 
 def find_pictures(folder: Path) -> list[Path]:
-    """Every picture under `folder`, sorted, without hidden files."""
-    return sorted(p for p in folder.rglob("[!.]*") if p.suffix.lower() in PICTURE_ENDINGS)
+    """Every picture under `folder`, sorted, without hidden files and folders."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(path for path in found if path.suffix.lower() in PICTURE_ENDINGS)
 
 
 def open_picture(data: bytes) -> Picture:

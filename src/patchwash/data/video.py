@@ -19,6 +19,11 @@ from patchwash.data.video_writer import VideoWriter, display_matrix
 from patchwash.errors import PatchwashError
 
 _DEMUXERS = {"webm": "matroska", "vob": "mpeg"}
+_SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+_GAP = "part of the file is blank or damaged, as after a stopped download"
+# Layouts that interleave their samples, and those that hold the same ones in planes.
+_PLANAR = dict.fromkeys(("nv12", "nv21"), "yuv420p")
+_PLANAR |= dict.fromkeys(("yuyv422", "uyvy422", "yvyu422"), "yuv422p")
 # The signs of a display matrix's four rotating entries, as an EXIF orientation.
 _ORIENTATIONS: dict[tuple[int, ...], int] = {
     (-1, 0, 0, 1): 2,
@@ -142,11 +147,13 @@ class _Editor:
             return decoded
         rgb = av.VideoFrame.from_numpy_buffer(samples, layout)
         rgb.colorspace, rgb.color_range = decoded.colorspace, decoded.color_range
-        edited = self.from_rgb.reformat(rgb, format=decoded.format.name, threads=1)
+        planar = decoded.reformat(format=_PLANAR.get(decoded.format.name))
+        edited = self.from_rgb.reformat(rgb, format=planar.format.name, threads=1)
+        if len(planar.planes) == len(components):
+            _restore_outside(as_stored(frame.painted, frame.orientation), planar, edited)
+        edited = edited.reformat(format=decoded.format.name)
         for name in ("pts", "time_base", "duration", "color_primaries", "color_trc"):
             setattr(edited, name, getattr(decoded, name))
-        if len(decoded.planes) == len(components):
-            _restore_outside(as_stored(frame.painted, frame.orientation), decoded, edited)
         return edited
 
 
@@ -177,17 +184,14 @@ def _check_whole(file: BinaryIO, kind: str) -> None:
     whole = True
     if kind in ("mp4", "mov", "3gp"):
         check_boxes(file)
-    elif kind in ("matroska", "webm") and (at := head.find(b"\x18\x53\x80\x67") + 4) > 3:
-        width = 9 - head[at].bit_length()
-        unknown = (1 << 7 * width) - 1  # what a live recording states
-        length = int.from_bytes(head[at : at + width]) & unknown
-        whole = length == unknown or at + width + length <= size
+    elif kind in ("matroska", "webm"):
+        whole = _matroska_is_whole(file, size)
     elif kind == "avi":
-        whole = head[4:8] == b"\xff" * 4 or int.from_bytes(head[4:8], "little") + 8 <= size
+        whole = _avi_is_whole(file, size)
     elif kind == "asf" and (at := head.find(b"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11")) > 0:
         whole = int.from_bytes(head[at + 40 : at + 48], "little") <= size
     elif kind == "mpegts":
-        whole = size % 188 == 0 or size % 192 == 0
+        whole = size % (188 if head[:377:188] == b"GGG" else 192) == 0
     elif kind == "flv":  # each tag ends with its own length
         file.seek(size - 4)
         length = int.from_bytes(file.read(4))
@@ -195,3 +199,41 @@ def _check_whole(file: BinaryIO, kind: str) -> None:
         whole = int.from_bytes(file.read(3)) + 11 == length
     if not whole:
         raise PatchwashError(TRUNCATED)
+
+
+def _matroska_is_whole(file: BinaryIO, size: int) -> bool:
+    """Step from block to block: FFmpeg would skip a stretch of zeros, and the frames in it."""
+    at, end = 0, size
+    while at < end:
+        file.seek(at)
+        head = file.read(18).ljust(18, b"\xff")
+        name = head[: 9 - head[0].bit_length()]
+        width = 9 - head[len(name)].bit_length()
+        if len(name) > 4 or width > 8:
+            raise PatchwashError(_GAP)
+        unknown = (1 << 7 * width) - 1  # what a live recording states
+        length = int.from_bytes(head[len(name) :][:width]) & unknown
+        at += len(name) + width
+        if name == _SEGMENT and length != unknown and (end := at + length) > size:
+            return False
+        if name not in (_SEGMENT, _CLUSTER):
+            at += length
+    return True
+
+
+def _avi_is_whole(file: BinaryIO, size: int) -> bool:
+    """Step from chunk to chunk likewise. A file of over 1 GB is several RIFFs in a row."""
+    at = end = 0
+    while at + 8 <= size:
+        file.seek(at)
+        head = file.read(12)
+        length = int.from_bytes(head[4:8], "little")
+        if head.startswith(b"RIFF"):
+            end = size if length in (0, 0xFFFFFFFF) else at + 8 + length  # live, or stated
+        elif at + 8 > end:  # a recorder's padding
+            break
+        elif head.startswith(bytes(4)):
+            raise PatchwashError(_GAP)
+        enter = head.startswith(b"RIFF") or head[:4] + head[8:] in (b"LISTmovi", b"LISTrec ")
+        at += 12 if enter else 8 + length + length % 2
+    return end <= size

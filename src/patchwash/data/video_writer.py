@@ -24,6 +24,7 @@ _ENCODERS = {
     "av1": ("libsvtav1", {"preset": "10", "crf": "20"}),
 }
 _FIXED_QUANTISER = {"qmin": "2", "qmax": "2"}
+_FRAMED_SOUND = ("aac", "ac3", "eac3", "dts", "mp2", "mp3")
 _PRORES_PROFILES = {"apco": "0", "apcs": "1", "apcn": "2", "apch": "3", "ap4h": "4", "ap4x": "5"}
 
 
@@ -53,12 +54,21 @@ class VideoWriter:
             if old is original:
                 new = self._add_video(first)
             elif old.type in ("audio", "subtitle", "attachment"):
-                new = self.container.add_stream_from_template(old)
+                new = self._add_copy(old)
             else:  # cover art would show the patch, and muxers refuse makers' data tracks
                 continue
             new.metadata.update(old.metadata)
             new.disposition = old.disposition
             self.streams[old.index] = new
+
+    def _add_copy(self, old: Any) -> Any:
+        new = self.container.add_stream_from_template(old)
+        context = new.codec_context
+        if self.kind == "avi" and context and context.codec.canonical_name in _FRAMED_SOUND:
+            # Given a block size, the muxer times sound by its bytes and not by its packets.
+            context.options = {"block_align": "0"}
+            context.open()
+        return new
 
     def _add_video(self, first: av.VideoFrame) -> Any:
         old = self.original

@@ -1,5 +1,6 @@
 """AVIF. imagecodecs keeps the depth and Pillow the metadata, so each writes its half."""
 
+import re
 import struct
 from collections.abc import Iterator
 from io import BytesIO
@@ -7,13 +8,13 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import ExifTags, Image, ImageSequence
 from PIL.AvifImagePlugin import AvifImageFile
 
 from patchwash.data.formats import metadata
 from patchwash.data.formats.boxes import check_boxes, find_boxes
 from patchwash.data.formats.picture import Picture, save, to_pillow
-from patchwash.data.frame import Frame, check_size
+from patchwash.data.frame import Frame, check_size, upright
 from patchwash.errors import PatchwashError
 
 _CHROMA = {0: "4:4:4", 2: "4:2:2", 3: "4:2:0", 7: "4:0:0"}
@@ -60,7 +61,14 @@ class Avif(Picture):
         if len(frames) > 1:
             if self.bits > 8:
                 raise PatchwashError(f"animated {self.bits}-bit AVIF cannot be written back")
-            first, *others = (to_pillow(frame.samples) for frame in frames)
+            # Pillow's encoder crashes on an animation with a rotation, so it is stored upright.
+            first, *others = (to_pillow(upright(f.samples, f.orientation)) for f in frames)
+            if self.orientation != 1:
+                exif = Image.Exif()
+                exif.load(options["exif"])
+                exif[ExifTags.Base.Orientation] = 1
+                xmp = re.sub(rb'(tiff:Orientation(?:="|>))\d', rb"\g<1>1", options["xmp"])
+                options |= {"exif": exif, "xmp": xmp}
             options |= {"save_all": True, "append_images": others, "duration": self.durations}
             data = save(first, "AVIF", quality=quality, **options)
             head, mark, rest = data.partition(b"mdat")

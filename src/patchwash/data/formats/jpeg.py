@@ -4,9 +4,11 @@ import re
 import struct
 from collections.abc import Iterator
 from io import BytesIO
+from itertools import takewhile
 
 import imagecodecs
 import numpy as np
+import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 
 from patchwash.data.formats import metadata
@@ -20,6 +22,11 @@ _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _PHOTOSHOP = b"Photoshop 3.0\0"
 _AUXILIARY = re.compile(rb"hdrgm:|AuxiliaryImageType|iso:ts:21496")  # gain maps, depth, mattes
 _START_OF_FRAME = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+_PAYLOADS = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # segments that the decoder has no use for
+# libjpeg's warnings that pixels are lost, and the one that cameras' padding also causes.
+_LOSS = re.compile(r"(?i)premature end|bad (huffman|arithmetic) code|instead of RST")
+_SPARE = re.compile(r"(\d+) extraneous bytes")
 
 
 class Jpeg(Picture):
@@ -70,17 +77,19 @@ class _Stream:
 
     def __init__(self, data: bytes, start: int) -> None:
         self.segments: list[tuple[int, bytes]] = []
-        position = start + 2
+        position, self.first_scan = start + 2, 0
         while (found := _MARKER.search(data, position)) and found[0] != b"\xff\xd9":
             marker, body = found[0][1], found.end() + 2
             position = found.end() + int.from_bytes(data[found.end() : body])
             self.segments.append((marker, data[body:position]))
+            if marker == 0xDA and not self.first_scan:
+                self.first_scan = found.start() - start
             if marker in _START_OF_FRAME and position <= len(data):
                 self.depth, height, width, self.channels = struct.unpack_from(">BHHB", data, body)
                 check_size(width, height)
         if not found:
             raise PatchwashError(TRUNCATED)
-        if not {marker for marker, _ in self.segments} & _START_OF_FRAME:
+        if not self.first_scan or not {marker for marker, _ in self.segments} & _START_OF_FRAME:
             raise PatchwashError("the JPEG holds no picture")
         if self.depth != 8:
             raise PatchwashError(f"{self.depth}-bit JPEG is not supported")
@@ -95,9 +104,35 @@ class _Stream:
     def decode(self) -> Frame:
         exif, xmp = self.find(0xE1, metadata.EXIF_PREFIX), self.find(0xE1, _XMP)
         orientation = metadata.read_orientation(exif, xmp)
+        samples = self._decode_strictly()
         if self.channels == 4:  # Pillow knows Adobe's conventions for inks
             return Frame(np.array(JpegImageFile(BytesIO(self.data))), orientation, colours=4)
-        return Frame(imagecodecs.jpeg8_decode(self.data), orientation)
+        if samples is None:
+            samples = imagecodecs.jpeg8_decode(self.data)
+        return Frame(samples, orientation)
+
+    def _decode_strictly(self) -> np.ndarray | None:
+        """The samples, or None after a harmless quirk. Other decoders make up what is lost."""
+        # Only the first warning is told, so the header goes in without its stray bytes.
+        header = takewhile(lambda segment: segment[0] != 0xDA, self.segments)
+        needed = [_segment(marker, body) for marker, body in header if marker not in _PAYLOADS]
+        data = b"".join([b"\xff\xd8", *needed, memoryview(self.data)[self.first_scan :]])
+        try:
+            return simplejpeg.decode_jpeg(data, {1: "GRAY", 4: "CMYK"}.get(self.channels, "RGB"))
+        except ValueError as warning:
+            # Zeros are valid codes. Read as pixels, they fill the picture and leave bytes over.
+            spare = int(found[1]) if (found := _SPARE.search(str(warning))) else 0
+            zeroed = spare > 16 and self.data.find(bytes(256), self.first_scan, -spare) >= 0
+            if zeroed or (spare and self._lacks_scans()) or _LOSS.search(str(warning)):
+                raise PatchwashError("the JPEG's picture data is damaged or truncated") from None
+            return None
+
+    def _lacks_scans(self) -> bool:
+        """Whether the scans stop short of the last bit of each channel's 64 coefficients."""
+        scans = [body for marker, body in self.segments if marker == 0xDA]
+        finished = sum(s[0] * (s[-2] - s[-3] + 1) for s in scans if not s[-1] & 15)
+        progressive = any(marker in (0xC2, 0xCA) for marker, _ in self.segments)
+        return progressive and finished < 64 * self.channels
 
     def encode(self, frame: Frame) -> bytes:
         """Everything from the tables on."""

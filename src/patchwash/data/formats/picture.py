@@ -21,7 +21,7 @@ class Picture:
         raise NotImplementedError
 
     def encode(self, frames: list[Frame]) -> bytes:
-        """The file again, with these samples and without its previews."""
+        """The file again, with these samples and without its previews. Call it once, and last."""
         raise NotImplementedError
 
     def lossy_quality(self, frames: list[Frame]) -> int:

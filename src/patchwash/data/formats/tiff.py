@@ -25,9 +25,8 @@ _DNG, _LAYERS = 50706, 37724
 class Tiff(Picture):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
-        self.file = tifffile.TiffFile(
-            BytesIO(data), is_lsm=False, is_ndpi=False, is_scanimage=False
-        )
+        self.source = BytesIO(data)
+        self.file = tifffile.TiffFile(self.source, is_lsm=False, is_ndpi=False, is_scanimage=False)
         pages: list[Any] = list(self.file.pages)
         self.layout = Layout(data)
         # tifffile only logs a chain of pages that leads out of the file.
@@ -72,16 +71,20 @@ class Tiff(Picture):
     def encode(self, frames: list[Frame]) -> bytes:
         if any(_LAYERS in page.tags for page in self.pages):
             raise PatchwashError("its Photoshop layers would keep the patch: flatten it first")
+        originals = [scrub_tags(self.layout.read(self.data, page.offset)) for page in self.pages]
+        colormaps = [page.colormap for page in self.pages]
+        # Uncompressed, the old file is as large as the samples and as the new file.
+        self.source.close()
+        del self.data
         output, order = BytesIO(), self.file.byteorder
         with tifffile.TiffWriter(output, byteorder=order, bigtiff=self.file.is_bigtiff) as writer:
-            for page, frame in zip(self.pages, frames, strict=True):
-                _write_page(writer, page, frame)
+            for page, frame, colormap in zip(self.pages, frames, colormaps, strict=True):
+                _write_page(writer, page, frame, colormap)
         output.seek(0)
         offsets = [page.offset for page in tifffile.TiffFile(output).pages]
         codings = [self.layout.read(output.getvalue(), offset) for offset in offsets]
         link = self.layout.first_link
-        for page, coding in zip(self.pages, codings, strict=True):
-            tags = scrub_tags(self.layout.read(self.data, page.offset))
+        for tags, coding in zip(originals, codings, strict=True):
             tags = {tag: entry for tag, entry in tags.items() if tag not in _CODING}
             tags |= {tag: entry for tag, entry in coding.items() if tag in _CODING}
             _, link = self.layout.append(output, tags, link)
@@ -103,7 +106,7 @@ def _check_supported(page: Any) -> None:
         raise PatchwashError(f"TIFF of {page.samplesperpixel} separate bands is not supported")
 
 
-def _write_page(writer: tifffile.TiffWriter, page: Any, frame: Frame) -> None:
+def _write_page(writer: tifffile.TiffWriter, page: Any, frame: Frame, colormap: Any) -> None:
     samples, bits = frame.samples, page.bitspersample
     channels = samples.shape[2]
     options: dict[str, Any] = {"compression": COMPRESSION.ADOBE_DEFLATE}
@@ -121,7 +124,7 @@ def _write_page(writer: tifffile.TiffWriter, page: Any, frame: Frame) -> None:
         photometric="rgb" if page.photometric == PHOTOMETRIC.YCBCR else page.photometric,
         planarconfig="contig" if channels > 1 else None,
         extrasamples=[0] * (channels - frame.colours),
-        colormap=page.colormap if frame.palette is not None else None,
+        colormap=colormap if frame.palette is not None else None,
         metadata=None,
         # ImageJ's readers expect an uncompressed stack's pixels in one run.
         contiguous=page.parent.is_imagej and page.compression == COMPRESSION.NONE,

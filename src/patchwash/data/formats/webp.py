@@ -25,10 +25,10 @@ class Webp(Picture):
         if end > len(data):
             raise PatchwashError(TRUNCATED)
         chunks = list(_split(data[12:end]))
-        self.named = dict(chunks)
+        self.named = {name: body for name, body in chunks if name not in _BITSTREAM}
         self.animation = [body for name, body in chunks if name == b"ANMF"]
         inner = [name for body in self.animation for name, _ in _split(body[16:])]
-        self.lossless = b"VP8L" in (*self.named, *inner)
+        self.lossless = b"VP8L" in (*dict(chunks), *inner)
         if data[12:16] == b"VP8X":
             check_size(*(int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27)))
         elif data[12:16] == b"VP8L":
@@ -48,6 +48,7 @@ class Webp(Picture):
     def encode(self, frames: list[Frame]) -> bytes:
         # For lossless files, quality is the effort spent on compression.
         quality = 25 if self.lossless else self.lossy_quality(frames)
+        del self.data  # the lossless encoder needs the room
         streams = [self._compress(frame.samples, quality) for frame in frames]
         if self.animation:
             # Each frame covers the canvas and replaces it, for as long as the original showed.
