@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from skimage import data
 from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
+from torchvision import transforms, tv_tensors
 
 import patchwash as pw
 from patchwash.audit.demo import PATCH
@@ -124,6 +124,17 @@ def test_as_a_transform_in_a_worker(method):
     transform = transforms.Compose([transforms.ToTensor(), copy.deepcopy(cleaner)])
     (batch,) = DataLoader(Cats(transform), batch_size=2, num_workers=1)
     torch.testing.assert_close(batch[:1], cleaner(as_images(patched_cat())))
+
+
+def test_the_state_dict_carries_the_sensitivity():
+    saved, loaded, images = pw.Cleaner(sensitivity=1), pw.Cleaner(), as_images(patched_cat())
+    loaded.load_state_dict(saved.state_dict())
+    assert torch.equal(loaded.score(images), saved.score(images))
+
+
+def test_a_tagged_image_stays_tagged():
+    image = tv_tensors.Image(as_images(patched_cat())[0])
+    assert isinstance(pw.Cleaner()(image), tv_tensors.Image)
 
 
 def test_making_a_cleaner_leaves_the_random_state_alone():

@@ -46,6 +46,7 @@ def test_an_endless_camera_is_served_frame_by_frame():
         lambda x: x.astype(np.float32) / 255,
         lambda x: x[..., ::-1],
         lambda x: x[..., 1],
+        lambda x: Image.fromarray(x[..., 1].astype(np.float32) / 255),
     ],
 )
 def test_frames_come_back_in_their_own_form(convert):
@@ -63,6 +64,11 @@ def test_frames_come_back_in_their_own_form(convert):
 def test_other_frames_are_refused(bad):
     with pytest.raises(pw.PatchwashError):
         next(pw.Cleaner("tvr").stream([bad]))
+
+
+def test_one_frame_is_not_taken_for_a_sequence_of_rows():
+    with pytest.raises(pw.PatchwashError, match="for one, pass"):
+        next(pw.Cleaner("tvr").stream(frame()))
 
 
 def held(sightings, moves=False):

@@ -53,12 +53,21 @@ def test_a_stopped_inpainter_resumes_to_the_same_weights(photos, tmp_path):
 
 
 def test_a_trained_inpainter_loads_and_fills(cli, photos, tmp_path):
-    options = ("--steps", 10, "--batch-size", 2, "--features", "none", "-o", tmp_path / "own")
+    options = (
+        "--steps",
+        10,
+        "--batch-size",
+        2,
+        "--features",
+        "none",
+        "-o",
+        tmp_path / "own.safetensors",
+    )
     assert cli("train", "inpainter", "--data", photos, *options).status == 0
     image = torch.from_numpy(data.coffee()[::2, ::2].copy()).permute(2, 0, 1) / 255
     mask = torch.zeros(1, 200, 300, dtype=torch.bool)
     mask[:, 60:100, 100:140] = True
-    trained = pw.Cleaner(filler_weights=tmp_path / "own").fill(image, mask)
+    trained = pw.Cleaner(filler_weights=tmp_path / "own.safetensors").fill(image, mask)
     assert not torch.equal(trained, pw.Cleaner(filler="pyramid").fill(image, mask))
     assert (trained - image).norm() < (image * mask).norm() / 2
 
@@ -66,9 +75,19 @@ def test_a_trained_inpainter_loads_and_fills(cli, photos, tmp_path):
 def test_the_locator_trains_from_photos_alone(cli, photos, tmp_path):
     (tmp_path / "net.py").write_text(MODEL)
     options = ("--steps", 4, "--pool", 20, "--model", f"{tmp_path}/net.py:make")
-    assert cli("train", "locator", "--data", photos, *options, "-o", tmp_path / "own").status == 0
-    assert pw.Cleaner(weights=tmp_path / "own").score(torch.rand(1, 3, 64, 64)).isfinite().all()
-    assert not list(tmp_path.glob("own.*"))
+    assert (
+        cli(
+            "train", "locator", "--data", photos, *options, "-o", tmp_path / "own.safetensors"
+        ).status
+        == 0
+    )
+    assert (
+        pw.Cleaner(weights=tmp_path / "own.safetensors")
+        .score(torch.rand(1, 3, 64, 64))
+        .isfinite()
+        .all()
+    )
+    assert not list(tmp_path.glob("own.safetensors.*"))
 
 
 def test_fine_tuning_learns_a_users_own_patch(cli, photos, tmp_path):
@@ -76,14 +95,25 @@ def test_fine_tuning_learns_a_users_own_patch(cli, photos, tmp_path):
     stripes[:, :, 2], stripes[::8], stripes[1::8], stripes[2::8] = 200, 255, 255, 255
     Image.fromarray(stripes).save(tmp_path / "patch.png")
     options = ("--fine-tune", "--pool", 0, "--steps", 120, "--patches", tmp_path / "patch.png")
-    assert cli("train", "locator", "--data", photos, *options, "-o", tmp_path / "own").status == 0
+    assert (
+        cli(
+            "train", "locator", "--data", photos, *options, "-o", tmp_path / "own.safetensors"
+        ).status
+        == 0
+    )
     pixels = data.astronaut()[::2, ::2].copy()
     pixels[30:78, 180:228] = stripes
     before, after = (
         pw.Cleaner(weights=weights).clean_pixels(pixels.copy()).mask[30:78, 180:228].mean() / 255
-        for weights in (None, tmp_path / "own")
+        for weights in (None, tmp_path / "own.safetensors")
     )
     assert before < 0.1 and after > 0.8
+
+
+def test_a_broken_photo_stops_training_before_it_starts(cli, photos, tmp_path):
+    (photos / "empty.jpg").touch()
+    result = cli("train", "locator", "--data", photos, "-o", tmp_path / "own.safetensors")
+    assert result.status == 1 and "empty.jpg" in result.err
 
 
 def test_a_scenes_mask_marks_its_patches(photos, monkeypatch):

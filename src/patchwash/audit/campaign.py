@@ -12,11 +12,11 @@ from patchwash.attacks.trained_patch import train_universal, universal_pose
 from patchwash.attacks.victim import Victim
 from patchwash.audit import suite
 from patchwash.audit.checks import gradient_helps
-from patchwash.audit.journal import digest
 from patchwash.audit.presets import Preset
 from patchwash.audit.suite import Attack, Attempt
 from patchwash.audit.trials import Trials
 from patchwash.certify import PatchCleanser
+from patchwash.data.digest import digest
 from patchwash.data.labelled import LabelledImages
 from patchwash.data.patch_file import StoredPatch
 

@@ -1,38 +1,17 @@
 """Finished pieces of an audit, kept on disk so that a killed run resumes to the same result."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from patchwash.data.atomic import write_atomically
 from patchwash.data.tensor_file import load_tensors, save_tensors
 
 _KIND = "an audit's patch"
-
-
-def digest(*parts: Any) -> str:
-    """A fingerprint of tensors, modules (their layout, settings and weights) and plain values."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, nn.Module):
-            settings = [
-                (type(module).__qualname__, key, value)
-                for module in part.modules()
-                for key, value in vars(module).items()
-                if isinstance(value, int | float | str) and key != "training"
-            ]
-            part = digest(settings, *part.state_dict().values())
-        if isinstance(part, Tensor):
-            state.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        else:
-            state.update(repr(part).encode())
-    return state.hexdigest()[:32]
 
 
 class Journal:

@@ -13,12 +13,13 @@ from torch import nn
 from patchwash.attacks.batch import Batch, read_batch
 from patchwash.audit.campaign import MOST_TRAINING_IMAGES, Campaign
 from patchwash.audit.defenses import Defenses, prepare_defenses
-from patchwash.audit.journal import Journal, digest
+from patchwash.audit.journal import Journal
 from patchwash.audit.presets import PRESETS
 from patchwash.audit.report import Report
 from patchwash.audit.summary import summarise
 from patchwash.audit.trials import Trials
 from patchwash.clean.choices import DEFAULT_METHOD
+from patchwash.data.digest import digest
 from patchwash.data.patch_file import load_patches
 from patchwash.errors import check_at_least, check_choice
 from patchwash.models.classifier import find_classifier

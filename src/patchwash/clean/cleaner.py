@@ -35,6 +35,7 @@ class Cleaner(nn.Module):
         filler_weights: of the generator, from `patchwash train inpainter`.
     """
 
+    @torch.inference_mode(False)  # or its weights could never be differentiated through
     def __init__(
         self,
         method: str = DEFAULT_METHOD,
@@ -54,7 +55,10 @@ class Cleaner(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Clean N x C x H x W images in [0, 1], or one C x H x W image."""
         batch = _as_batch(images)
-        return self._fill(batch, self.locator(batch)).view_as(images)
+        cleaned = self._fill(batch, self.locator(batch)).view_as(images)
+        # torchvision's later transforms go by the type.
+        is_tagged = type(images).__module__.startswith("torchvision.")
+        return cleaned.as_subclass(type(images)) if is_tagged else cleaned
 
     def locate(self, images: Tensor) -> Tensor:
         """The mask, N x 1 x H x W, in [0, 1]."""
@@ -71,6 +75,7 @@ class Cleaner(nn.Module):
     def fill(self, images: Tensor, mask: Tensor) -> Tensor:
         """Paint over a mask of your own (N x 1 x H x W, bool or in [0, 1])."""
         batch = _as_batch(images)
+        mask = torch.as_tensor(mask, device=images.device)
         expected = (*images.shape[:-3], 1, *images.shape[-2:])
         if mask.shape != expected:
             raise PatchwashError(f"the mask must have shape {expected}, not {tuple(mask.shape)}")
@@ -80,6 +85,8 @@ class Cleaner(nn.Module):
 
     def stream(self, frames: Iterable[Picture]) -> Iterator[Frame]:
         """Clean one camera's RGB frames, each as soon as it comes, with masks that hold steady."""
+        if isinstance(frames, Picture) and np.ndim(frames) < 4:
+            raise PatchwashError("stream takes a sequence of frames: for one, pass [frame]")
         clean_pixels = partial(self.clean_pixels, steady=SteadyMask())
         for frame in frames:
             yield clean_frame(frame, clean_pixels)

@@ -12,6 +12,7 @@ from patchwash.errors import PatchwashError
 from patchwash.images import check_images
 
 Picture = np.ndarray | Image.Image
+_MODES = ("RGB", "RGBA", "L", "LA", "I;16", "F")
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,11 @@ class Frame(Finding):
 
 def clean_frame(frame: Picture, clean_pixels: Callable[[np.ndarray], Finding]) -> Frame:
     """Clean a copy of the frame's colour channels, and return it in the form that it came in."""
-    plain = frame
-    if isinstance(frame, Image.Image) and frame.mode not in ("L", "LA", "RGB", "RGBA", "I;16"):
-        plain = frame.convert("RGBA" if frame.has_transparency_data else "RGB")
-    elif not isinstance(frame, Picture):
+    if not isinstance(frame, Picture):
         raise PatchwashError(f"a frame must be a NumPy array or a PIL image, not {type(frame)}")
-    pixels = np.array(plain, order="C")
+    if isinstance(frame, Image.Image) and frame.mode not in _MODES:
+        raise PatchwashError(f"convert this {frame.mode} frame to one of {', '.join(_MODES)}")
+    pixels = np.array(frame, order="C")
     if pixels.ndim not in (2, 3) or np.atleast_3d(pixels).shape[2] > 4 or not pixels.size:
         raise PatchwashError(f"a frame must be H x W or H x W x C (1 to 4), not {pixels.shape}")
     colours = np.atleast_3d(pixels)

@@ -27,9 +27,12 @@ _PIXELS_PER_PASS = 500_000
 class LearnedLocator(Locator):
     """Masks what the network takes for a patch, but only around cores that it is sure of."""
 
+    threshold: Tensor
+
     def __init__(self, net: LocatorNet, threshold: float) -> None:
         super().__init__()
-        self.net, self.threshold = net.for_inference(), threshold
+        self.net = net.for_inference()
+        self.register_buffer("threshold", torch.tensor(float(threshold)))
 
     @classmethod
     def load(cls, path: str | Path | None, sensitivity: float) -> "LearnedLocator":
@@ -96,7 +99,7 @@ def level_evidence(logits: Tensor, finest: bool) -> tuple[Tensor, Tensor]:
     cells = logits[:, :1].minimum(logits[:, 1:] + _NEAR_SLACK).contiguous()
     # Coarse levels draw coarse outlines, so they leave small patches to the finer ones.
     radius = 1 if finest else 2
-    padded = functional.pad(cells, (radius,) * 4, "replicate")
+    padded = functional.pad(logits[:, :1].contiguous(), (radius,) * 4, "replicate")
     return cells, functional.avg_pool2d(padded, 2 * radius + 1, 1)
 
 

@@ -12,7 +12,7 @@ REACH = 160  #: no output depends on a pixel further away
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=0.02))
 
 
 class LocatorNet(nn.Module):

@@ -1,6 +1,7 @@
 """TVR's locator: Sharma, Munz and Narayan, "Assist Is Just as Important as the Goal" (2024)."""
 
 import math
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -21,9 +22,9 @@ class TVRLocator(Locator):
 
     def __init__(self, block: int | None = None) -> None:
         super().__init__()
-        if block is not None and (not isinstance(block, int) or block < 2):
+        if block is not None and (not isinstance(block, Integral) or block < 2):
             raise PatchwashError(f"block must be a whole number of at least 2 px, not {block!r}")
-        self.block = block
+        self.block = block and int(block)
 
     def block_for(self, images: Tensor) -> int:
         return self.block or max(2, math.ceil(min(images.shape[2:]) / BLOCKS_PER_SHORT_SIDE))

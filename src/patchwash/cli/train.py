@@ -7,6 +7,7 @@ import typer
 
 from patchwash.cli import options
 from patchwash.cli.console import progress_bar
+from patchwash.errors import check_choice
 
 app = typer.Typer(
     no_args_is_help=True, help="Train weights on your photos. Repeat a stopped run to resume it."
@@ -26,6 +27,11 @@ Photos = Annotated[
 Output = Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")]
 
 
+def _check_output(output: Path, overwrite: bool) -> None:
+    check_choice("ending", output.suffix, (".safetensors",))
+    options.check_output(output, overwrite)
+
+
 @app.command()
 def inpainter(
     data: Photos,
@@ -39,7 +45,7 @@ def inpainter(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train the generator filler."""
-    options.check_output(output, overwrite)
+    _check_output(output, overwrite)
     from patchwash.train.inpainter import train_inpainter
 
     with progress_bar("Training", steps) as update:
@@ -83,7 +89,7 @@ def locator(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train the learned locator. It makes its own patches."""
-    options.check_output(output, overwrite)
+    _check_output(output, overwrite)
     from patchwash.clean.weights_file import SHIPPED
     from patchwash.train.locator import train_locator
 

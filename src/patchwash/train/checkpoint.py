@@ -6,13 +6,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError
 
 _KIND = "a training checkpoint"
 _SECONDS_BETWEEN_SAVES = 60
+
+
+def _path_for(output: Path) -> Path:
+    return output.with_name(f"{output.name}.checkpoint")
+
+
+def stored_state(output: Path, recipe: dict[str, Any]) -> tuple[dict[str, Tensor], int] | None:
+    """The tensors and finished steps of a stopped run. One with another recipe is refused."""
+    path = _path_for(output)
+    if not path.exists():
+        return None
+    tensors, info = load_tensors(path, _KIND)
+    if changed := [key for key in recipe if info["recipe"].get(key) != recipe[key]]:
+        raise PatchwashError(
+            f"{path} belongs to a run with other settings ({', '.join(changed)}): "
+            "repeat that run's command, or delete the file to start afresh"
+        )
+    return tensors, info["step"]
 
 
 class Checkpoint:
@@ -25,7 +43,7 @@ class Checkpoint:
         networks: nn.Module,
         optimizers: list[optim.Optimizer],
     ) -> None:
-        self.path = output.with_name(f"{output.name}.checkpoint")
+        self.output, self.path = output, _path_for(output)
         self.recipe, self.networks, self.optimizers = recipe, networks, optimizers
 
     def remaining(self, steps: int) -> Iterator[int]:
@@ -46,14 +64,10 @@ class Checkpoint:
 
     def _restore(self) -> int:
         """Load the stored state, if there is one, and return the number of finished steps."""
-        if not self.path.exists():
+        stored = stored_state(self.output, self.recipe)
+        if stored is None:
             return 0
-        tensors, info = load_tensors(self.path, _KIND)
-        if info["recipe"] != self.recipe:
-            raise PatchwashError(
-                f"{self.path} belongs to a run with other settings ({info['recipe']}): "
-                "repeat those, or delete it to start afresh"
-            )
+        tensors, step = stored
         weights = {}
         states: list[dict[int, dict[str, Any]]] = [{} for _ in self.optimizers]
         for key, value in tensors.items():
@@ -66,4 +80,4 @@ class Checkpoint:
         self.networks.load_state_dict(weights)
         for optimizer, state in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        return int(info["step"])
+        return step

@@ -46,6 +46,7 @@ def train_inpainter(
     photos = Photos(find_photos(data), _PHOTO_SIDE)
     recipe = {
         "photos": len(photos),
+        "inputs": photos.survey(),
         "steps": steps,
         "batch_size": batch_size,
         "features": features,

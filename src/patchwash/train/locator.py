@@ -13,11 +13,13 @@ from PIL import Image
 from patchwash.clean.learned import KIND, LearnedLocator
 from patchwash.clean.locator_net import LocatorNet
 from patchwash.clean.weights_file import load_weights, save_weights
+from patchwash.data.digest import digest
 from patchwash.data.patch_file import load_patches
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import to_picture
 from patchwash.models.load import load_classifier
+from patchwash.train.checkpoint import stored_state
 from patchwash.train.locator_fit import fit, new_net
 from patchwash.train.mining import alarm_levels
 from patchwash.train.patch_pool import first_converged, make_patches
@@ -58,10 +60,18 @@ def train_locator(
         raise PatchwashError("there are no patches to learn from: allow a pool, or give your own")
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
-        net = load_weights(LocatorNet, start, KIND)[0] if start else new_net()
-    photos = Photos(training, _PHOTO_SIDE)
-    pool_recipe = {"photos": len(photos), "pool": pool_size, "models": list(models), "seed": seed}
-    recipe = pool_recipe | {"steps": steps, "own_patches": len(own), "fine_tuned": bool(start)}
+        net, earlier = load_weights(LocatorNet, start, KIND) if start else (new_net(), {})
+    photos, held_out_photos = Photos(training, _PHOTO_SIDE), Photos(held_out, _PHOTO_SIDE)
+    held_out_photos.survey()
+    pool_recipe = {
+        "inputs": photos.survey(),
+        "pool": pool_size,
+        "models": list(models),
+        "seed": seed,
+    }
+    recipe = pool_recipe | {"photos": len(photos), "steps": steps, "start": start and digest(net)}
+    recipe["own_patches"] = digest([each.tobytes() for each in own]) if own else None
+    stored_state(output, recipe)  # a mistyped resume must not replace the saved pool
     pool_path = output.with_name(f"{output.name}.pool")
     pool = _pool(pool_path, pool_recipe, photos, on_progress)
     split = first_converged(len(pool))
@@ -74,7 +84,7 @@ def train_locator(
         _FINE_TUNING_RATE if start else _LEARNING_RATE,
         lambda step, loss: on_progress(step, steps, f"Training, loss {loss:.2f}"),
     )
-    info = recipe | calibrate(net, Photos(held_out, _PHOTO_SIDE))
+    info = recipe | calibrate(net, held_out_photos, earlier.get("threshold", _LEAST_THRESHOLD))
     save_weights(net, output, KIND, info)
     checkpoint.path.unlink(missing_ok=True)
     pool_path.unlink(missing_ok=True)
@@ -89,11 +99,9 @@ def split_photos(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     return [p for p in paths if p not in held_out], sorted(held_out)
 
 
-def calibrate(net: LocatorNet, held_out: Photos) -> dict[str, Any]:
+def calibrate(net: LocatorNet, held_out: Photos, least: float) -> dict[str, Any]:
     levels = alarm_levels(LearnedLocator(copy.deepcopy(net), 0), held_out)
-    threshold = max(
-        _LEAST_THRESHOLD, float(levels.quantile(1 - _FALSE_ALARMS)) if len(levels) else 0
-    )
+    threshold = max(least, float(levels.quantile(1 - _FALSE_ALARMS))) if len(levels) else least
     return {"threshold": threshold, "views": len(levels), "alarms": int((levels > threshold).sum())}
 
 

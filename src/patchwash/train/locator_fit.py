@@ -24,6 +24,7 @@ from patchwash.train.scenes import Scenes
 
 _BATCHES = ((96, 36), (128, 20), (128, 20), (160, 13), (224, 7))  # side, scenes
 _ECHO_DELAY = 24
+_FROZEN_FROM = 0.6
 _MINE_EVERY, _MINED_PHOTOS = 50, 30
 _SPREAD_EVERY, _SPREAD_KEPT = 250, 256
 
@@ -46,6 +47,8 @@ def fit(
     spreading: deque[Image.Image] = deque(maxlen=_SPREAD_KEPT)
     recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=_ECHO_DELAY)
     scenes.pools.append((spreading, 0.06))
+    # Batch statistics swing with the scenes' size, so the last steps learn on fixed ones.
+    frozen_from = 0 if recipe["start"] else _FROZEN_FROM * steps
     for step in checkpoint.remaining(steps):
         rng = random.Random(f"locator {recipe['seed']} {step}")
         if step > steps / 20 and step % _MINE_EVERY == 0:
@@ -61,7 +64,7 @@ def fit(
             images, masks = map(to_tensor, made)
             recent.append((images, masks))
         with fast:
-            logits = net.train()(images)
+            logits = net.train(step < frozen_from)(images)
         loss = _loss(logits.float(), masks)
         optimizers.step(loss, learning_rate * min((step + 1) / 100, 1, (1 - step / steps) / 0.8))
         on_step(step + 1, float(loss.detach()))

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from patchwash.data.digest import digest
 from patchwash.data.pictures import find_pictures, read_rgb
 from patchwash.errors import PatchwashError
 
@@ -49,6 +50,10 @@ class Photos:
             self._kept[index] = photo
             self._room -= photo.width * photo.height
         return photo
+
+    def survey(self) -> str:
+        """Read every photo, so that a bad one stops a run at once; return their fingerprint."""
+        return digest([(path.name, self[index].size) for index, path in enumerate(self.paths)])
 
     def pick(self, rng: random.Random) -> Image.Image:
         return self[rng.randrange(len(self))]

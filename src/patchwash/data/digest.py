@@ -1,0 +1,26 @@
+"""Fingerprints, by which a resumed run knows that it is the same run."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def digest(*parts: Any) -> str:
+    """A fingerprint of tensors, modules (their layout, settings and weights) and plain values."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, nn.Module):
+            settings = [
+                (type(module).__qualname__, key, value)
+                for module in part.modules()
+                for key, value in vars(module).items()
+                if isinstance(value, int | float | str) and key != "training"
+            ]
+            part = digest(settings, *part.state_dict().values())
+        if isinstance(part, Tensor):
+            state.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        else:
+            state.update(repr(part).encode())
+    return state.hexdigest()[:32]
