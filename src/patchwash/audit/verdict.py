@@ -46,13 +46,13 @@ def _compare(name: str, defended: Json, bare: Json) -> str:
     if worst == "helps" and failed_checks(defended):
         worst = "is not shown to help"
     figures = {
-        key: f"{_percent(defended[key])} against {_percent(bare[key])}"
+        key: f"{_percent(defended[key])} with it, {_percent(bare[key])} without"
         for key in ("clean_accuracy", "unaware_accuracy", "worst_case_accuracy")
     }
     return (
-        f"Against an attacker who knows it, {name} {worst}: {figures['worst_case_accuracy']} "
-        f"without it. Against patches made without knowing it, it {unaware}: "
-        f"{figures['unaware_accuracy']}. On clean images it leaves {figures['clean_accuracy']}."
+        f"Against an attacker who knows it, {name} {worst} ({figures['worst_case_accuracy']}). "
+        f"Against patches made without knowing it, it {unaware} ({figures['unaware_accuracy']}). "
+        f"Clean accuracy is {figures['clean_accuracy']}."
         f"{_doubts(defended)}"
     )
 

@@ -14,7 +14,7 @@ app = typer.Typer(
 )
 
 _STEPS, _TUNING_STEPS = 52_000, 2000
-_POOL, _TUNING_POOL = 2560, 320
+_POOL, _TUNING_POOL = 3328, 416
 _MODELS = (
     "timm/resnet18.tv_in1k",
     "timm/resnet18.a1_in1k",

@@ -22,17 +22,17 @@ from patchwash.models.load import load_classifier
 from patchwash.train.checkpoint import stored_state
 from patchwash.train.locator_fit import fit, new_net
 from patchwash.train.mining import alarm_levels
-from patchwash.train.patch_pool import first_converged, make_patches
+from patchwash.train.patch_pool import make_patches, with_shares
 from patchwash.train.photos import Photos, find_photos
 from patchwash.train.scenes import Scenes
 
 _POOL_KIND = "a pool of training patches"
 _PHOTO_SIDE = 720
-_LEARNING_RATE, _FINE_TUNING_RATE = 3e-3, 5e-4
+_LEARNING_RATE, _FINE_TUNING_RATE = 3e-3, 1e-3
 _OWN_PATCH_SHARE = 0.3
 _HOLD_OUT_ONE_IN = 7
 _FALSE_ALARMS = 0.007  # of the held-out views, at the default sensitivity
-_LEAST_THRESHOLD = 1.5  # under this, easy held-out photos would make it jumpy on all others
+_LEAST_THRESHOLD = 0.5  # under this, easy held-out photos would make it jumpy on all others
 
 Progress = Callable[[float, float, str], None]
 
@@ -74,11 +74,10 @@ def train_locator(
     stored_state(output, recipe)  # a mistyped resume must not replace the saved pool
     pool_path = output.with_name(f"{output.name}.pool")
     pool = _pool(pool_path, pool_recipe, photos, on_progress)
-    split = first_converged(len(pool))
 
     checkpoint = fit(
         net,
-        Scenes(photos, [(pool[:split], 0.65), (pool[split:], 0.35), (own, _OWN_PATCH_SHARE)]),
+        Scenes(photos, [*with_shares(pool), (own, _OWN_PATCH_SHARE)]),
         output,
         recipe,
         _FINE_TUNING_RATE if start else _LEARNING_RATE,

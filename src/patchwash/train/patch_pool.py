@@ -19,7 +19,30 @@ from patchwash.scene.pose import Pose
 from patchwash.threats.patches import Patches
 from patchwash.train.photos import Photos, log_uniform, random_crop, subject_of, to_tensor
 
-GROUP = 16  #: patches that are trained together, with the same settings
+_GROUP = 16  # patches that are trained together, with the same settings
+
+
+@dataclass(frozen=True)
+class _Look:
+    sizes: tuple[int, int]
+    steps: tuple[int, int]
+    step_sizes: tuple[float, float]
+    slopes: tuple[float, float]  # the change's amplitude falls as frequency to this power
+    from_photo: bool = False
+    shouts: bool = False  # such patches end up drawing their target, as published ones do
+
+
+_QUICK = {
+    _Look((32, 56), (24, 60), (0.15, 0.9), (0, 0.3)): 3,  # loud and grainy
+    _Look((40, 56), (50, 130), (0.06, 0.35), (0.4, 1.1)): 4,  # loud and shaped
+    _Look((32, 56), (20, 40), (0.02, 0.1), (0, 0.7)): 3,  # faint
+    _Look((48, 72), (30, 70), (0.04, 0.25), (1.1, 1.8)): 2,  # smooth
+    _Look((48, 72), (25, 60), (0.04, 0.2), (0.3, 1.4), from_photo=True): 3,  # natural
+}
+_CONVERGED = {_Look((44, 54), (70, 120), (0.15, 0.5), (0.3, 0.8), shouts=True): 1}
+_AMPLIFIED = {_Look((44, 54), (40, 70), (0.12, 0.35), (0.2, 0.6), from_photo=True, shouts=True): 1}
+#: The pool's parts in order: their looks, where they end, and their share of the training scenes.
+_PARTS = ((_QUICK, 8 / 13, 0.42), (_CONVERGED, 10 / 13, 0.2), (_AMPLIFIED, 1, 0.38))
 
 
 def make_patches(
@@ -29,42 +52,29 @@ def make_patches(
     seed: int,
     on_done: Callable[[int], None],
 ) -> list[Image.Image]:
-    """Loud, faint, smooth and photo-like patches, each aimed at a random class."""
     victims = [Victim(model) for model in models]
     patches: list[Image.Image] = []
-    for group in range(math.ceil(count / GROUP)):
-        rng = random.Random(f"patches {seed} {group}")
-        look = _CONVERGED if group * GROUP >= first_converged(count) else None
-        victim = victims[0] if look else rng.choice(victims)
-        with victim.session(rng.getrandbits(32), torch.device("cpu")) as generator:
-            patches += map(to_picture, _attack_group(victim, photos, look, rng, generator))
+    while len(patches) < count:
+        looks = next(looks for looks, end, _ in _PARTS if len(patches) < round(end * count))
+        patches += _make_group(victims, photos, looks, f"patches {seed} {len(patches) // _GROUP}")
         on_done(min(len(patches), count))
     return patches[:count]
 
 
-def first_converged(count: int) -> int:
-    """Where the long attacks begin. They end up drawing their target, as published patches do."""
-    return count * 4 // 5
+def with_shares(pool: list[Image.Image]) -> list[tuple[Sequence[Image.Image], float]]:
+    ends = [round(end * len(pool)) for _, end, _ in _PARTS]
+    spans = zip([0, *ends], ends, _PARTS, strict=False)
+    return [(pool[start:end], share) for start, end, (_, _, share) in spans]
 
 
-@dataclass(frozen=True)
-class _Look:
-    share: int
-    sizes: tuple[int, int]
-    steps: tuple[int, int]
-    step_sizes: tuple[float, float]
-    slopes: tuple[float, float]  # the change's amplitude falls as frequency to this power
-    from_photo: bool = False
-
-
-_LOOKS = (
-    _Look(3, (32, 56), (24, 60), (0.15, 0.9), (0, 0.3)),  # loud and grainy
-    _Look(4, (40, 56), (50, 130), (0.06, 0.35), (0.4, 1.1)),  # loud, with shapes of its target
-    _Look(3, (32, 56), (20, 40), (0.02, 0.1), (0, 0.7)),  # faint
-    _Look(2, (48, 72), (30, 70), (0.04, 0.25), (1.1, 1.8)),  # smooth
-    _Look(3, (48, 72), (25, 60), (0.04, 0.2), (0.3, 1.4), from_photo=True),  # natural
-)
-_CONVERGED = _Look(0, (44, 54), (70, 120), (0.15, 0.5), (0.3, 0.8))
+def _make_group(
+    victims: list[Victim], photos: Photos, looks: dict[_Look, int], seed: str
+) -> list[Image.Image]:
+    rng = random.Random(seed)
+    (look,) = rng.choices(list(looks), list(looks.values()))
+    victim = victims[0] if look.shouts else rng.choice(victims)
+    with victim.session(rng.getrandbits(32), torch.device("cpu")) as generator:
+        return [to_picture(patch) for patch in _attack(victim, photos, look, rng, generator)]
 
 
 @dataclass(frozen=True)
@@ -96,41 +106,48 @@ class _Shout(Goal):
         return loss, torch.zeros_like(loss, dtype=torch.bool)
 
 
-def _attack_group(
-    victim: Victim,
-    photos: Photos,
-    look: _Look | None,
-    rng: random.Random,
-    generator: torch.Generator,
+def _attack(
+    victim: Victim, photos: Photos, look: _Look, rng: random.Random, generator: torch.Generator
 ) -> Tensor:
-    look = look or rng.choices(_LOOKS, [each.share for each in _LOOKS])[0]
     size = rng.randint(*look.sizes)
     turned = Pose(rng.uniform(5, 45), 0.08, (0.8, 1.1), bilinear=rng.random() < 0.7)
     threat: Patches = _ShapedChange(
         torch.ones(size, size),
-        pose=Pose() if rng.random() < 0.25 else turned,
+        pose=Pose() if rng.random() < 0.25 and not look.shouts else turned,
         slope=rng.uniform(*look.slopes),
-        chroma=rng.choice((1, 1, 0.7, 0.5, 0.3)),
+        chroma=rng.choice((1, 0.8, 0.7, 0.5, 0.3)),
     )
     side = 16 * math.ceil((size + 8) / 16)
-    scenes = to_tensor([random_crop(photos.pick(rng), side, rng) for _ in range(4 * GROUP)])
+    scenes = to_tensor([random_crop(photos.pick(rng), side, rng) for _ in range(4 * _GROUP)])
     classes = victim.search_logits(scenes[:1], "bypass").shape[2]
-    targets = torch.randint(classes, (GROUP,), generator=generator)
-    if look.from_photo:
-        pictures = to_tensor([subject_of(photos.pick(rng), size, rng) for _ in range(GROUP)])
+    targets = torch.randint(classes, (_GROUP,), generator=generator)
+    if look.from_photo and look.shouts:
+        pictures, targets = _clear_subjects(victim, photos, size, rng)
+    elif look.from_photo:
+        pictures = to_tensor([subject_of(photos.pick(rng), size, rng) for _ in range(_GROUP)])
     else:
-        tint = (torch.rand(GROUP, 3, 2, 2, generator=generator) - 0.5) * rng.choice((0, 0.2, 0.6))
+        tint = (torch.rand(_GROUP, 3, 2, 2, generator=generator) - 0.5) * rng.choice((0, 0.2, 0.6))
         pictures = 0.5 + functional.interpolate(tint, size, mode="bilinear")
     start = torch.cat([torch.zeros_like(pictures), pictures], 1)[:, None]
-
     steps, step_size = round(log_uniform(rng, *look.steps)), log_uniform(rng, *look.step_sizes)
-    if look is _CONVERGED and rng.random() < 0.2:  # straight on the pixels
+    if look.shouts and rng.random() < 0.2:  # straight on the pixels
         threat = Patches(threat.outline, pose=replace(turned, rotation=rng.uniform(20, 45)))
-        start, step_size = pictures[:, None], step_size / 2
+        start, step_size = pictures[:, None], step_size / 3
 
     def sample() -> Batch:
-        rows = torch.randperm(len(scenes), generator=generator)[:GROUP]
+        rows = torch.randperm(len(scenes), generator=generator)[:_GROUP]
         return Batch(scenes[rows], targets, targets)
 
-    descent = Descent(victim, threat, _Shout() if look is _CONVERGED else Fool(), steps, step_size)
+    descent = Descent(victim, threat, _Shout() if look.shouts else Fool(), steps, step_size)
     return descent.in_expectation(start, sample, generator).parameters[:, 0]
+
+
+def _clear_subjects(
+    victim: Victim, photos: Photos, size: int, rng: random.Random
+) -> tuple[Tensor, Tensor]:
+    """Subjects that the model is sure of, with their classes, which differ as far as they can."""
+    subjects = [subject_of(photos.pick(rng), 128, rng) for _ in range(3 * _GROUP)]
+    confidence, classes = victim.search_logits(to_tensor(subjects), "bypass")[0].max(1)
+    repeats = (classes[:, None] == classes).tril(-1).any(1)
+    chosen = confidence.masked_fill(repeats, -math.inf).topk(_GROUP).indices
+    return to_tensor([subjects[i].resize((size, size)) for i in chosen.tolist()]), classes[chosen]
