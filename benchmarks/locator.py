@@ -117,11 +117,11 @@ def spread():
         row(name, *(f"{f(each):.1f}" for each in (reach, lost) for f in (np.median, np.max)))
 
 
-def knowing_attacker():
+def knowing_attacker(names=("none", "lgs", "tvr", "learned")):
     """Top-1 under one 50 px patch that was trained against the defence"""
     images, labels = photos()
     header("Defence", "Universal, 500 photos", "Per image, 48 photos")
-    for name in ("none", "lgs", "tvr", "learned"):
+    for name in names:
         cleaner = None if name == "none" else pw.Cleaner(name)
         options = {"defense": cleaner, "stealth": STEALTH if cleaner else 0}
         trained = pw.attacks.universal_patch(

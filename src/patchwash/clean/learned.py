@@ -18,7 +18,8 @@ KIND = "locator weights"
 #: A level with a longer short side gets a halved one, so that large patches are seen whole.
 LAST_LEVEL_SIDE = 200
 _LOGITS_PER_SENSITIVITY = 10
-_NEAR_SLACK = 1.0
+# In logits. A rim of patch left behind bleeds into the fill, so the finest outline is generous.
+_FINE_SLACK, _COARSE_SLACK, _NEAR_SLACK = 1.5, -1.0, 2.0
 _CORE_REACH = 2  # in blocks of 4 x 4 cells
 _TILE = 2048
 _PIXELS_PER_PASS = 500_000
@@ -96,10 +97,11 @@ class LearnedLocator(Locator):
 
 
 def level_evidence(logits: Tensor, finest: bool) -> tuple[Tensor, Tensor]:
-    cells = logits[:, :1].minimum(logits[:, 1:] + _NEAR_SLACK).contiguous()
+    wide, near = logits[:, :1].contiguous(), logits[:, 1:]
+    cells = (wide + (_FINE_SLACK if finest else _COARSE_SLACK)).minimum(near + _NEAR_SLACK)
     # Coarse levels draw coarse outlines, so they leave small patches to the finer ones.
     radius = 1 if finest else 2
-    padded = functional.pad(logits[:, :1].contiguous(), (radius,) * 4, "replicate")
+    padded = functional.pad(wide, (radius,) * 4, "replicate")
     return cells, functional.avg_pool2d(padded, 2 * radius + 1, 1)
 
 
