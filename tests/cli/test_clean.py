@@ -219,6 +219,7 @@ def test_ctrl_c_leaves_no_partial_file(clean, monkeypatch):
 
     def interrupt(job, cleaner, on_progress):
         def progress(share, partials):
+            on_progress(share, partials)
             if any(partial.exists() for partial in partials):
                 if job.source.stem == "a":
                     os.kill(os.getppid(), signal.SIGINT)

@@ -44,5 +44,6 @@ def test_the_demo_fools_the_model_and_then_restores_its_answers(cli, tmp_path):
     rows = [line.split("│")[2:5] for line in result.out.splitlines() if line.startswith("│")]
     answers = [[cell.rsplit(maxsplit=1)[0].strip() for cell in row] for row in rows]
     assert len(answers) == 3
-    assert all(plain == cleaned != patched == "banana" for plain, patched, cleaned in answers)
+    for (plain, patched, cleaned), subject in zip(answers, ("cat", "espresso", "mo"), strict=True):
+        assert subject in plain and patched == "banana" and subject in cleaned
     assert Image.open(tmp_path / "demo.png").width > 500

@@ -52,6 +52,7 @@ def seeded_locator():
         head.bias.zero_()
     for head, logits in zip((net.head, net.near_head), net(images).unbind(1), strict=True):
         head.bias.sub_(logits.quantile(0.7))
+        head.weight.mul_(20), head.bias.mul_(20)  # so that the outline's slack decides little
     locator.threshold = next(locator.evidence(images))[1].quantile(0.78)
     return locator
 

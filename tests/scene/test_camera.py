@@ -16,6 +16,7 @@ def test_blur_equals_scipys():
     np.testing.assert_allclose(blurred[1], expected, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
 def test_jpeg_is_the_real_codec_and_lets_brightness_gradients_through():
     pixels = torch.randint(256, (3, 17, 24), generator=torch.Generator().manual_seed(0)).byte()
     images = (pixels[None] / 255).requires_grad_()

@@ -79,9 +79,8 @@ class Campaign:
         for attack in pasted:  # a patch that does not fit is refused before the long work
             attack.run(read_batch(self.images, [0], self.device), [0], 0)
         for trials in everything:
-            if not torch.allclose(
-                *(self.behaviour(trials.defense.victim, seed) for seed in (0, 1)), atol=1e-4
-            ):
+            once, again = (self.behaviour(trials.defense.victim, seed) for seed in (0, 1))
+            if not torch.allclose(once, again, atol=1e-4):
                 trials.notes.append(_RANDOMISED)
         bare = everything[0]
         pasted += self._universal(bare, aware=False)

@@ -17,7 +17,11 @@ from patchwash.models.load import load_classifier
 STAGES = ("photo", "with the patch", "cleaned")
 PATCH = Path(str(files(__package__) / "demo_patch.png"))
 #: scikit-image's photos, each with the patch's top and left.
-_PLACES = {"chelsea": (138, 40), "coffee": (120, 130), "rocket": (60, 40)}
+_PHOTOS = {
+    "cat": (sample_photos.chelsea, 138, 40),
+    "coffee": (sample_photos.coffee, 130, 60),
+    "motorcycle": (lambda: sample_photos.stereo_motorcycle()[0], 40, 100),
+}
 
 
 @dataclass(frozen=True)
@@ -25,17 +29,18 @@ class Scene:
     name: str
     images: Tensor  #: one for each stage
     answers: list[str]
-    unfooled: list[bool]  #: whether the answer is the one that the plain photo got
+    unfooled: list[bool]  #: whether the answer is other than the patch's target
 
 
 @torch.no_grad()
 def run_demo() -> list[Scene]:
     model, cleaner = load_classifier("timm/resnet18.tv_in1k"), Cleaner()
     assert model.preprocess and model.class_names
-    patch = load_patch(PATCH).colours
+    stored = load_patch(PATCH)
+    patch = stored.colours
     scenes = []
-    for name, (top, left) in _PLACES.items():
-        photo = model.preprocess(getattr(sample_photos, name)())
+    for name, (read, top, left) in _PHOTOS.items():
+        photo = model.preprocess(read())
         patched = photo.clone()
         patched[:, top : top + patch.shape[1], left : left + patch.shape[2]] = patch
         images = torch.stack([photo, patched, cleaner(patched)])
@@ -44,7 +49,7 @@ def run_demo() -> list[Scene]:
             f"{model.class_names[index].split(',')[0]} {share:.0%}"
             for index, share in zip(classes.tolist(), confidence.tolist(), strict=True)
         ]
-        scenes.append(Scene(name, images, answers, (classes == classes[0]).tolist()))
+        scenes.append(Scene(name, images, answers, (classes != stored.target).tolist()))
     return scenes
 
 

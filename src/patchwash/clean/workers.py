@@ -85,6 +85,10 @@ class _Worker:
         self.process.join(1)  # a codec may be busy for long, with nothing on disk to tidy
         self.process.kill()
         self.process.join()
+        with suppress(EOFError, OSError):  # its last words may name further partial files
+            while self.pipe.poll():
+                if not isinstance(message := self.pipe.recv(), Report):
+                    self.partials = message[1]
         self.pipe.close()
         for partial in self.partials:
             partial.unlink(missing_ok=True)
