@@ -32,7 +32,7 @@ _LEARNING_RATE, _FINE_TUNING_RATE = 3e-3, 1e-3
 _OWN_PATCH_SHARE = 0.3
 _HOLD_OUT_ONE_IN = 7
 _FALSE_ALARMS = 0.007  # of the held-out views, at the default sensitivity
-_LEAST_THRESHOLD = 0.5  # under this, easy held-out photos would make it jumpy on all others
+_LEAST_THRESHOLD = 0.75  # under this, easy held-out photos would make it jumpy on all others
 
 Progress = Callable[[float, float, str], None]
 
