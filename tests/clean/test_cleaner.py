@@ -10,6 +10,7 @@ from torchvision import transforms, tv_tensors
 
 import patchwash as pw
 from patchwash.audit.demo import PATCH
+from patchwash.clean.fillers import pyramid_fill
 
 METHODS = ["learned", "tvr", "lgs"]
 FILLERS = ["black", "pyramid", "generator"]
@@ -81,6 +82,14 @@ def test_the_pyramid_continues_a_plain_colour(size):
     mask = torch.ones(1, 1, *size, dtype=torch.bool)
     mask[..., :5, :5] = False
     torch.testing.assert_close(pw.Cleaner("tvr").fill(images * ~mask, mask), images)
+
+
+def test_the_generator_gives_the_same_near_the_holes_as_on_the_whole_picture():
+    filler, images = pw.Cleaner().filler, as_images(patched_cat())
+    holes = torch.zeros(1, 1, 240, 300, dtype=torch.bool)
+    holes[..., 96:151, 63:104] = True
+    whole = filler.correct(pyramid_fill(images, holes), holes)
+    torch.testing.assert_close(filler(images, holes), whole)
 
 
 def test_the_pyramid_is_differentiable():

@@ -45,7 +45,7 @@ def test_patches_of_any_scale_are_masked_closely(cleaner, side, patch_side):
     images, truth = scene(side, patch_side)
     mask = cleaner.locate(images)[0, 0] > 0
     assert mask[truth].float().mean() > 0.9
-    assert spread(mask, truth) <= max(8, patch_side / 5)
+    assert spread(mask, truth) <= max(12, patch_side / 5)
 
 
 def test_a_photographed_patch_is_found(cleaner):

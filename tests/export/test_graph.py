@@ -23,7 +23,7 @@ from patchwash.export.graph import to_onnx
 
 # 400 x 400 and 336 x 336 are ties for rounding the fillers' step; 403 x 611 has three levels.
 SIZES = [(1, 1), (1, 9), (2, 3), (5, 5), (15, 25), (33, 47), (97, 64), (200, 230), (201, 224)]
-SIZES += [(336, 336), (400, 400), (403, 611), (2, 2500)]
+SIZES += [(336, 336), (400, 400), (467, 611), (2, 2500)]
 KINDS = ["learned", "tvr", "tvr-block", "lgs", "lgs-pyramid"]
 
 
@@ -110,7 +110,7 @@ def test_fill_of_an_upright_image_masked_from_side_to_side():
 
 def test_coarse_levels_count():
     """Guards the comparison above, which would prove little if the finest level decided alone."""
-    locator, images = exported("learned")[0].locator, scenes(2, 403, 611)
+    locator, images = exported("learned")[0].locator, scenes(2, 467, 611)
     levels = list(locator.evidence(images))
     masks = [locator.combine(levels[:count]) > 0 for count in range(1, len(levels) + 1)]
     assert len(masks) >= 3

@@ -1,5 +1,6 @@
 """The TVR paper's trained filler, slimmed: five stride-2 convolutions and a mirrored decoder."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchwash.clean.fillers import Filler, pyramid_fill
+from patchwash.clean.resurface import masked_boxes
 from patchwash.clean.weights_file import SHIPPED, load_weights
 
 KIND = "inpainter weights"
@@ -31,10 +33,29 @@ class GeneratorFiller(Filler):
         self.to_pixels = nn.Conv2d(_WIDTHS[0], 3 * 4, 3, padding=1)
 
     def forward(self, images: Tensor, holes: Tensor) -> Tensor:
-        return self.correct(pyramid_fill(images, holes), holes)
+        rough = pyramid_fill(images, holes)
+        features, skips = self._coarse(rough, holes)
+        # The last layers hold half of the work and see only 16 px, so they run around the holes.
+        for rows, columns in masked_boxes(holes):
+            y, x = (slice(max(0, span.start // 8 - 2), span.stop // 8 + 3) for span in (rows, columns))
+            parts = (
+                each[:, :, zoom * y.start : zoom * y.stop, zoom * x.start : zoom * x.stop]
+                for each, zoom in zip((features, *skips), (1, 2, 4), strict=True)
+            )
+            detail = self._fine(*parts)[:, :, rows.start - 8 * y.start :, columns.start - 8 * x.start :]
+            box = (..., rows, columns)
+            rough = rough.clone()
+            rough[box] = _with_detail(rough[box], detail, holes[box])
+        return rough
 
     def correct(self, rough: Tensor, holes: Tensor) -> Tensor:
-        channels, height, width = rough.shape[1:]
+        """The same on the whole picture, without branches, for the ONNX export to trace."""
+        features, skips = self._coarse(rough, holes)
+        return _with_detail(rough, self._fine(features, *skips), holes)
+
+    def _coarse(self, rough: Tensor, holes: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The decoder's features at an eighth of the size, and the two skips still to come."""
+        height, width = rough.shape[2:]
         features = torch.cat([rough.expand(-1, 3, -1, -1) * 4 - 2, holes.to(rough.dtype)], 1)
         features = functional.pad(
             features, (0, -width % _STRIDE, 0, -height % _STRIDE), "replicate"
@@ -42,16 +63,26 @@ class GeneratorFiller(Filler):
         features = features.to(self.to_pixels.weight.dtype, memory_format=torch.channels_last)
         skips = []
         for layer in self.encoder:
-            features = functional.leaky_relu(layer(features), 0.2)
+            features = functional.leaky_relu_(layer(features), 0.2)
             skips.append(features)
-        for layer, skip in zip(self.decoder, skips[-2::-1], strict=True):
-            features = functional.leaky_relu(layer(features) + skip, 0.2)
-        detail = functional.pixel_shuffle(self.to_pixels(features), 2)[:, :, :height, :width]
-        if channels == 1:
-            detail = detail.mean(1, True)
-        return (rough + detail / 4).clamp(0, 1)
+        return self._decode(0, features, skips[3:1:-1]), skips[1::-1]
+
+    def _fine(self, features: Tensor, *skips: Tensor) -> Tensor:
+        return functional.pixel_shuffle(self.to_pixels(self._decode(2, features, skips)), 2)
+
+    def _decode(self, first: int, features: Tensor, skips: Sequence[Tensor]) -> Tensor:
+        for number, skip in enumerate(skips, first):
+            features = functional.leaky_relu_(self.decoder[number](features).add_(skip), 0.2)
+        return features
 
     @classmethod
     def load(cls, path: str | Path | None) -> "GeneratorFiller":
         filler, _ = load_weights(cls, Path(path or SHIPPED / "inpainter.safetensors"), KIND)
         return filler.requires_grad_(False)
+
+
+def _with_detail(rough: Tensor, detail: Tensor, holes: Tensor) -> Tensor:
+    detail = detail[:, :, : rough.shape[2], : rough.shape[3]]
+    if rough.shape[1] == 1:
+        detail = detail.mean(1, True)
+    return torch.where(holes, (rough + detail / 4).clamp(0, 1), rough)

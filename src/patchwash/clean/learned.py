@@ -16,7 +16,7 @@ from patchwash.images import as_float
 
 KIND = "locator weights"
 #: A level with a longer short side gets a halved one, so that large patches are seen whole.
-LAST_LEVEL_SIDE = 200
+LAST_LEVEL_SIDE = 224
 _LOGITS_PER_SENSITIVITY = 10
 # In logits. A rim of patch left behind bleeds into the fill, so the finest outline is generous.
 _FINE_SLACK, _COARSE_SLACK, _NEAR_SLACK = 1.5, -1.0, 2.0
