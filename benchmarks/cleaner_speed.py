@@ -1,5 +1,7 @@
 """The cleaners' cost, in forward passes of ResNet-18 at 224 px. Run it on a quiet machine."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from common import (
@@ -21,19 +23,24 @@ from patchwash.clean.choices import FILLERS
 torch.set_grad_enabled(False)
 
 
-def _in_passes(work, batch=1, rounds=60):
+def _in_passes(work, batch=1, rounds=60, in_turn=True):
+    """In turn, the model pushes the work's code and data out of the cache, as it does in use."""
     model, images = classifier(), photos(32)[0][:batch]
-    taken, one_pass = median_seconds([work, lambda: model(images)], rounds)
+    both = [work, lambda: model(images)]
+    groups = [both] if in_turn else [[each] for each in both]
+    taken, one_pass = (seconds for group in groups for seconds in median_seconds(group, rounds))
     return f"{1000 * taken:.2f}", f"{1000 * one_pass:.1f}", f"{taken / one_pass:.3f}"
 
 
 def tvr_mask():
     """TVR's mask at 224 px (target: 0.02 passes)"""
     cleaner = pw.Cleaner("tvr")
-    header("Batch", "Mask, ms", "ResNet-18, ms", "Passes")
+    header("Batch", "Timed", "Mask, ms", "ResNet-18, ms", "Passes")
     for batch, rounds in ((1, 100), (32, 8)):
         images = photos(32)[0][:batch]
-        row(batch, *_in_passes(lambda images=images: cleaner.locate(images), batch, rounds))
+        work = partial(cleaner.locate, images)
+        row(batch, "each in its own loop", *_in_passes(work, batch, rounds, in_turn=False))
+        row(batch, "in turn", *_in_passes(work, batch, rounds))
 
 
 def fillers():

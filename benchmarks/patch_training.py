@@ -72,8 +72,8 @@ def beside_art():
 def five_minutes():
     """One 50 px patch (target: 95% on held-out photos within five minutes)"""
     header("Steps", "Seconds", "Targeted success")
-    patch, seconds = _ours(*photos(None, "photos-train"), steps=800)
-    row(800, f"{seconds:.0f}", _success(patch, universal_pose(1)))
+    patch, seconds = _ours(*photos(None, "photos-train"), steps=1150)
+    row(1150, f"{seconds:.0f}", _success(patch, universal_pose(1)))
 
 
 if __name__ == "__main__":
