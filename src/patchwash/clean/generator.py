@@ -37,12 +37,16 @@ class GeneratorFiller(Filler):
         features, skips = self._coarse(rough, holes)
         # The last layers hold half of the work and see only 16 px, so they run around the holes.
         for rows, columns in masked_boxes(holes):
-            y, x = (slice(max(0, span.start // 8 - 2), span.stop // 8 + 3) for span in (rows, columns))
+            y, x = (
+                slice(max(0, span.start // 8 - 2), span.stop // 8 + 3) for span in (rows, columns)
+            )
             parts = (
                 each[:, :, zoom * y.start : zoom * y.stop, zoom * x.start : zoom * x.stop]
                 for each, zoom in zip((features, *skips), (1, 2, 4), strict=True)
             )
-            detail = self._fine(*parts)[:, :, rows.start - 8 * y.start :, columns.start - 8 * x.start :]
+            detail = self._fine(*parts)[
+                :, :, rows.start - 8 * y.start :, columns.start - 8 * x.start :
+            ]
             box = (..., rows, columns)
             rough = rough.clone()
             rough[box] = _with_detail(rough[box], detail, holes[box])
