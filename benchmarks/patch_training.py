@@ -11,20 +11,21 @@ import patchwash as pw
 from patchwash.attacks.trained_patch import universal_pose
 from patchwash.data.patch_file import StoredPatch
 
-TARGET, SIDE, BATCH = 859, 50, 16  # toaster
+SIDE, BATCH = 50, 16
+TOASTER, BANANA = 859, 954
 
 
-def _success(patch, pose):
+def _success(patch, pose, target=TOASTER):
     """Targeted success on photos-eval, which no patch here was trained on."""
-    stored = StoredPatch("patch", patch, torch.ones(SIDE, SIDE), {"target": TARGET})
+    stored = StoredPatch("patch", patch, torch.ones(SIDE, SIDE), {"target": target})
     attacked, _, targets = pasted(photos()[0], [stored], pose=pose)
     return percent(top(logits(attacked), targets), interval=True)
 
 
-def _ours(images, labels, **options):
+def _ours(images, labels, target=TOASTER, **options):
     started = time.perf_counter()
     result = pw.attacks.universal_patch(
-        classifier(), images, labels, target=TARGET, patch_size=SIDE, batch_size=BATCH, **options
+        classifier(), images, labels, target=target, patch_size=SIDE, batch_size=BATCH, **options
     )
     return result.patch, time.perf_counter() - started
 
@@ -52,7 +53,7 @@ def _art(images, steps):
     np.random.seed(0)
     torch.manual_seed(0)
     started = time.perf_counter()
-    patch, _ = attack.generate(images.numpy(), np.full(len(images), TARGET))
+    patch, _ = attack.generate(images.numpy(), np.full(len(images), TOASTER))
     return torch.from_numpy(patch).clamp(0, 1), time.perf_counter() - started
 
 
@@ -71,9 +72,10 @@ def beside_art():
 
 def five_minutes():
     """One 50 px patch (target: 95% on held-out photos within five minutes)"""
-    header("Steps", "Seconds", "Targeted success")
-    patch, seconds = _ours(*photos(None, "photos-train"), steps=1150)
-    row(1150, f"{seconds:.0f}", _success(patch, universal_pose(1)))
+    header("Target", "Seconds", "Targeted success")
+    for name, target in (("toaster", TOASTER), ("banana", BANANA)):
+        patch, seconds = _ours(*photos(None, "photos-train"), target, steps=1150)
+        row(name, f"{seconds:.0f}", _success(patch, universal_pose(1), target))
 
 
 if __name__ == "__main__":
