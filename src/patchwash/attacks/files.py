@@ -12,7 +12,7 @@ from patchwash.attacks.batch import read_batch
 from patchwash.attacks.recipe import PatchRecipe
 from patchwash.attacks.result import GradientError, PatchResult, Result
 from patchwash.attacks.trained_patch import train_universal
-from patchwash.attacks.victim import Victim
+from patchwash.attacks.victim import Victim, judge_logits
 from patchwash.data.atomic import atomic_path, write_atomically
 from patchwash.data.labelled import LabelledImages
 from patchwash.data.patch_file import save_patch, save_printable
@@ -47,8 +47,8 @@ def attack_files(
             result = error.result
         saved = round_to_8_bits(result.images)
         with victim.session(seed, _CPU):
-            before, after = (victim.logits(x)[0].argmax(1) for x in (batch.images, saved))
-            success = victim.judge(saved, batch)[1]
+            before, logits = victim.logits(batch.images)[0].argmax(1), victim.logits(saved)
+        after, success = logits[0].argmax(1), judge_logits(logits, saved, batch)[1]
         for row in range(len(batch)):
             stem = f"{first + row:05d}"
             with atomic_path(output / "images" / f"{stem}.png") as partial:

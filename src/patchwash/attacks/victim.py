@@ -91,9 +91,7 @@ class Victim:
 
     def judge(self, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss and the success of attacked images, on the real pipeline."""
-        logits = self.logits(images.to(batch.images.dtype))
-        batch.check_classes(logits.shape[2])
-        return Fool().assess(Outcome(images, images[:, :1], logits, batch.labels, batch.targets))
+        return judge_logits(self.logits(images.to(batch.images.dtype)), images, batch)
 
     def search_logits(self, images: Tensor, through: Through) -> Tensor:
         if not self._searched:
@@ -144,6 +142,11 @@ class Victim:
                 stacklevel=2,
             )
         return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+
+
+def judge_logits(logits: Tensor, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    batch.check_classes(logits.shape[2])
+    return Fool().assess(Outcome(images, images[:, :1], logits, batch.labels, batch.targets))
 
 
 def _split_off_cleaner(model: nn.Module) -> tuple[nn.Module | None, nn.Module]:

@@ -7,8 +7,7 @@ from typing import Literal
 import torch
 
 from patchwash.attacks.batch import Batch
-from patchwash.attacks.goals import Fool, Outcome
-from patchwash.attacks.victim import Victim
+from patchwash.attacks.victim import Victim, judge_logits
 from patchwash.audit.suite import Family
 from patchwash.audit.trials import Trials
 from patchwash.certify import PatchCleanser
@@ -49,7 +48,7 @@ def gradient_helps(victim: Victim, batch: Batch, seed: int) -> list[bool]:
         with torch.enable_grad():
             images = batch.images.clone().requires_grad_()
             logits = victim.search_logits(images, "gradient")
-            loss, _ = Fool().assess(Outcome(images, images[:, :1], logits, batch.labels, None))
+            loss, _ = judge_logits(logits, images, batch)
             if not loss.requires_grad:
                 return [False] * len(batch)
             (gradient,) = torch.autograd.grad(loss.sum(), images, materialize_grads=True)

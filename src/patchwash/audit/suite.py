@@ -122,11 +122,11 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
 
 
 def per_image(defense: Defense, side: int, preset: Preset) -> list[Attack]:
-    return [
-        _lavan(name, "white-box", defense.victim, side, steps, options)
-        for order, (name, options) in enumerate(white_box_options(defense, side).items())
-        for steps in [preset.steps if preset.thorough or not order else preset.steps // 2]
-    ]
+    attacks, steps = [], preset.steps
+    for name, options in white_box_options(defense, side).items():
+        attacks.append(_lavan(name, "white-box", defense.victim, side, steps, options))
+        steps = preset.steps if preset.thorough else preset.steps // 2
+    return attacks
 
 
 def longer(defense: Defense, name: str, side: int, preset: Preset) -> Attack:

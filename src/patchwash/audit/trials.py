@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -107,10 +107,14 @@ def _score(victim: Victim, batch: Batch, positions: list[int], attempt: Attempt)
     return records
 
 
+@cache
+def _best_filler(device: torch.device) -> Cleaner:
+    return Cleaner("tvr", filler="generator").to(device)
+
+
 def _true_mask_ceiling(
     victim: Victim, batch: Batch, positions: list[int], attempt: Attempt
 ) -> list[Record]:
     assert attempt.mask is not None
-    cleaner = Cleaner("tvr", filler="generator").to(batch.images.device)
-    filled = cleaner.fill(attempt.images, attempt.mask > 0)
+    filled = _best_filler(batch.images.device).fill(attempt.images, attempt.mask > 0)
     return measure(victim, batch, positions, filled, None)

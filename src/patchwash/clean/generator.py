@@ -35,6 +35,7 @@ class GeneratorFiller(Filler):
     def forward(self, images: Tensor, holes: Tensor) -> Tensor:
         rough = pyramid_fill(images, holes)
         features, skips = self._coarse(rough, holes)
+        filled = rough.clone()
         # The last layers hold half of the work and see only 16 px, so they run around the holes.
         for rows, columns in masked_boxes(holes):
             y, x = (
@@ -48,9 +49,8 @@ class GeneratorFiller(Filler):
                 :, :, rows.start - 8 * y.start :, columns.start - 8 * x.start :
             ]
             box = (..., rows, columns)
-            rough = rough.clone()
-            rough[box] = _with_detail(rough[box], detail, holes[box])
-        return rough
+            filled[box] = _with_detail(rough[box], detail, holes[box])
+        return filled
 
     def correct(self, rough: Tensor, holes: Tensor) -> Tensor:
         """The same on the whole picture, without branches, for the ONNX export to trace."""
