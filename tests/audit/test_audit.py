@@ -91,7 +91,8 @@ def test_a_defence_that_only_hides_gradients_is_caught_and_beaten(task, defense)
 @pytest.mark.parametrize("step", [Rounding(), Shattering()])
 def test_gradients_hidden_inside_the_model_never_pass_as_robustness(task, step):
     model, data = task
-    report = audit(nn.Sequential(step, model), data, {})
+    # Small, or a walk at random would leave no survivors for the search to expose.
+    report = pw.run_audit(nn.Sequential(step, model), data, {}, patch_size=3)
     failed = failed_checks(report["defenses"]["none"])
     assert {"gradients exist", "white-box beats transfer, noise and search"} <= set(failed)
     assert report.shortfalls(0.01)

@@ -23,22 +23,27 @@ class Batch:
     targets: Tensor | None = None
 
     @classmethod
+    @torch.inference_mode(False)  # tensors made in that mode cannot take part in a gradient
     def checked(cls, images: Tensor, labels: Classes, target: Classes | None) -> "Batch":
         check_images(images)
         if not len(images):
             raise PatchwashError("there are no images to attack")
         targets = None if target is None else _as_classes("target", target, images)
-        return cls(images.detach(), _as_classes("labels", labels, images), targets)
+        images = images.clone() if images.is_inference() else images.detach()
+        return cls(images, _as_classes("labels", labels, images), targets)
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: Tensor) -> "Batch":
+    def __getitem__(self, rows: Tensor | slice) -> "Batch":
         targets = None if self.targets is None else self.targets[rows]
         return Batch(self.images[rows], self.labels[rows], targets)
 
     def rows(self) -> Tensor:
         return torch.arange(len(self), device=self.images.device)
+
+    def spans(self, size: int) -> list[slice]:
+        return [slice(first, first + size) for first in range(0, len(self), size)]
 
     def check_classes(self, count: int) -> None:
         for name, classes in (("labels", self.labels), ("target", self.targets)):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,11 +19,19 @@ class Outcome:
     labels: Tensor
     targets: Tensor | None
 
+    @property
+    def differentiable(self) -> bool:
+        return self.logits.requires_grad
+
 
 class Goal(ABC):
     @abstractmethod
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
         """Each image's loss, and whether the goal is met there."""
+
+    def achieved(self, outcome: Outcome) -> Tensor:
+        """The verdict on the real pipeline's outcome, where means to the end no longer count."""
+        return Fool().assess(outcome)[1]
 
 
 class Fool(Goal):
@@ -41,6 +49,33 @@ class Fool(Goal):
         loss = functional.softplus(-lead if targeted else lead).mean(0)
         met = ((logits.argmax(2) == classes) == targeted) & ~logits.isnan().any(2)
         return loss, met.all(0)
+
+
+class LogitRatio(Goal):
+    """The targeted DLR loss of Croce and Hein (2020), which no scaling of the logits changes."""
+
+    def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
+        logits, rows = outcome.logits, torch.arange(len(outcome.labels))
+        loss = logits[:, rows, outcome.labels] - logits[:, rows, outcome.targets]
+        if logits.shape[2] >= 4:
+            top = logits.topk(4).values
+            loss = loss / (top[..., 0] - top[..., 2:].mean(2) + 1e-12)
+        return loss.mean(0), self.achieved(outcome)
+
+
+@dataclass(frozen=True)
+class Lure(Goal):
+    """Head for the targets as `inner` does, although any wrong answer counts as a success."""
+
+    inner: Goal
+    any_will_do: bool = False  #: stop at the first wrong answer
+
+    def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
+        loss, met = self.inner.assess(outcome)
+        return loss, self.achieved(outcome) if self.any_will_do else met
+
+    def achieved(self, outcome: Outcome) -> Tensor:
+        return super().achieved(replace(outcome, targets=None))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def patch_search(
             else:
                 patches = _repaint(patches, _FIRST_SHARE * left**2, generator)
             attacked = threat.apply(
-                threat.finish(patches), as_float(part.images), part.labels, scenes
+                threat.finish(patches, images), as_float(part.images), part.labels, scenes
             )
             loss, solved = victim.judge(attacked.images, part)
             spent[rows] += 1
@@ -63,7 +63,8 @@ def patch_search(
             rows = rows[~solved]
             if not len(rows):
                 break
-        found = Found(threat.finish(best), spent, ~moved_loss & (spent > _MOVE_EVERY))
+        blind = ~moved_loss & (spent > _MOVE_EVERY)
+        found = Found(threat.finish(best, images), spent, blind, best_loss, torch.zeros_like(blind))
         return score_patches(victim, threat, found, batch, draws, shared=False)
 
 

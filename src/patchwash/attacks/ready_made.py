@@ -34,7 +34,8 @@ def paste_patch(
     with victim.session(seed, images.device) as generator:
         threat.check_fit(images)
         nothing = torch.zeros_like(batch.labels)
-        found = Found(patches.to(images.device), nothing, nothing.bool())
+        never = nothing.bool()
+        found = Found(patches.to(images.device), nothing, never, nothing.float(), never)
         draws = threat.draw(len(batch), generator, images.device)
         return score_patches(victim, threat, found, batch, draws, shared=True)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from patchwash.attacks.descent import Descent
 from patchwash.attacks.goals import AllOf, Fool, Goal, Hide
-from patchwash.attacks.victim import Through, Victim
+from patchwash.attacks.victim import Through, Victim, check_through
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import Pose
@@ -37,6 +37,7 @@ class PatchRecipe:
     through: Through | None = None
     step_size: float | None = None
     bfloat16: bool = True
+    eot_samples: int | None = None
 
     @classmethod
     def of(cls, **options: Any) -> "PatchRecipe":
@@ -48,7 +49,7 @@ class PatchRecipe:
         check_at_least(1, smooth=self.smooth)
         check_at_least(0, tv_weight=self.tv_weight, print_weight=self.print_weight)
         check_at_least(0, stealth=self.stealth, step_size=self.step_size or 0)
-        check_choice("through", self.through or "bpda", ("gradient", "bpda", "bypass"))
+        check_through(self.through or "bpda")
 
     def threat(self, default_pose: Pose) -> Patches:
         return Patches(

@@ -33,7 +33,7 @@ def lavan(
     With a `camera`, each step draws a new pose and photograph, and so does the result.
     """
     batch, recipe = Batch.checked(images, labels, target), PatchRecipe.of(**options)
-    victim = Victim.of(model, recipe.defense, recipe.bfloat16)
+    victim = Victim.of(model, recipe.defense, recipe.bfloat16, recipe.eot_samples)
     with victim.session(seed, images.device) as generator:
         threat = recipe.threat(Pose())
         start = threat.init(as_float(images), generator)
@@ -62,7 +62,7 @@ def universal_patch(
     `success` is measured on these same images: use `paste_patch` to try it on others.
     """
     batch, recipe = Batch.checked(images, labels, target), PatchRecipe.of(**options)
-    victim = Victim.of(model, recipe.defense, recipe.bfloat16)
+    victim = Victim.of(model, recipe.defense, recipe.bfloat16, recipe.eot_samples)
     seen = torch.zeros_like(batch.labels)
 
     def fetch(rows: Tensor) -> Batch:

@@ -4,7 +4,7 @@ import random
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -13,16 +13,23 @@ from torch import Tensor, nn
 from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.goals import Fool, Outcome
 from patchwash.clean.cleaner import Cleaner
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
 from patchwash.models.search import Forward, in_own_precision, search_copy
+from patchwash.threats.threat import Attacked
 
 #: How a search treats the defence: its own gradient, the identity in its place (BPDA), or absent.
 Through = Literal["gradient", "bpda", "bypass"]
 
 _NOT_IN_UNIT_RANGE = 16  # a defence may overshoot a little, but this is 0..255
+_EOT_SAMPLES = 8
+
+
+def check_through(through: Through) -> Through:
+    check_choice("through", through, get_args(Through))
+    return through
 
 
 class Victim:
@@ -33,7 +40,9 @@ class Victim:
         model: nn.Module | Sequence[nn.Module],
         defense: nn.Module | None = None,
         bfloat16: bool = True,
+        eot_samples: int | None = None,
     ) -> None:
+        check_at_least(1, eot_samples=eot_samples)
         self.given = [model] if isinstance(model, nn.Module) else list(model)
         if not self.given or not all(isinstance(each, nn.Module) for each in self.given):
             raise PatchwashError("the model must be an nn.Module, or a list of them")
@@ -42,17 +51,35 @@ class Victim:
             defense, rest = _split_off_cleaner(self.given[0])
             self.models = [rest]
         self.defense, self.bfloat16 = defense, bfloat16
+        self.eot_samples = eot_samples
         self.returns_probabilities = False
+        self.is_random: bool = False  #: known once a search has begun
+        self._probed = False
+        self._gave_logits: set[int] = set()  # a few logits may add up to 1 by chance
         self._stand_ins = self.models
         self._searched: list[Forward] = []
 
     @classmethod
-    def of(cls, model: "Model", defense: nn.Module | None, bfloat16: bool = True) -> "Victim":
-        return model if isinstance(model, Victim) else cls(model, defense, bfloat16)
+    def of(
+        cls,
+        model: "Model",
+        defense: nn.Module | None,
+        bfloat16: bool = True,
+        eot_samples: int | None = None,
+    ) -> "Victim":
+        return model if isinstance(model, Victim) else cls(model, defense, bfloat16, eot_samples)
+
+    @property
+    def samples(self) -> int:
+        """Over how many of the pipeline's own random draws a search averages (EOT)."""
+        return self.eot_samples or (_EOT_SAMPLES if self.is_random else 1)
+
+    def pass_size(self, images: Tensor) -> int:
+        return max(1, pass_size(images) // self.samples)
 
     def behind(self, defense: nn.Module | None) -> "Victim":
         """The same models with another defence, sharing their search copies."""
-        other = Victim(self.models, defense, self.bfloat16)
+        other = Victim(self.models, defense, self.bfloat16, self.eot_samples)
         other._stand_ins, other._searched = self._stand_ins, self._searched
         return other
 
@@ -93,9 +120,33 @@ class Victim:
         """The loss and the success of attacked images, on the real pipeline."""
         return judge_logits(self.logits(images.to(batch.images.dtype)), images, batch)
 
+    def outcome(
+        self,
+        attacked: Attacked,
+        batch: Batch,
+        searched: Tensor | None = None,
+        through: Through = "bpda",
+    ) -> Outcome:
+        """What the real pipeline makes of an attack, or the quick one of the images `searched`."""
+        if searched is None:
+            logits = self.logits(attacked.images.to(batch.images.dtype))
+        else:
+            logits = self.search_logits(searched, through)
+        batch.check_classes(logits.shape[2])
+        return Outcome(*attacked, logits, batch.labels, batch.targets)
+
     def search_logits(self, images: Tensor, through: Through) -> Tensor:
+        """The quick pipeline's answer, (`samples` x models) x N x classes."""
         if not self._searched:
             self._searched += [search_copy(m, images[:1], self.bfloat16) for m in self._stand_ins]
+        if not self._probed:
+            with torch.no_grad():
+                once, again = (self._search_once(images[:1], "gradient") for _ in range(2))
+            self.is_random = not torch.allclose(once, again, 1e-4, 1e-5, equal_nan=True)
+            self._probed = True
+        return torch.cat([self._search_once(images, through) for _ in range(self.samples)])
+
+    def _search_once(self, images: Tensor, through: Through) -> Tensor:
         if self.defense is not None and through == "gradient":
             images = self.defend(images)
         elif self.defense is not None and through == "bpda":
@@ -122,18 +173,21 @@ class Victim:
             self.logits(sample)
 
     def _run(self, models: list[Forward], images: Tensor) -> Tensor:
-        outputs = [self._as_logits(model(images), len(images)) for model in models]
+        outputs = [self._as_logits(model(images), len(images), n) for n, model in enumerate(models)]
         if len({output.shape for output in outputs}) > 1:
             raise PatchwashError("the models of an ensemble must have the same classes")
         return torch.stack(outputs)
 
-    def _as_logits(self, output: Tensor, count: int) -> Tensor:
+    def _as_logits(self, output: Tensor, count: int, number: int) -> Tensor:
         if output.ndim != 2 or len(output) != count or output.shape[1] < 2:
             raise PatchwashError(
                 f"the model must return N x classes logits with at least two classes, "
                 f"not {tuple(output.shape)}"
             )
-        if not (output.min() >= 0 and ((output.sum(1) - 1).abs() < 0.02).all()):
+        if number in self._gave_logits or not (
+            output.min() >= 0 and ((output.sum(1) - 1).abs() < 0.02).all()
+        ):
+            self._gave_logits.add(number)
             return output
         if not self.returns_probabilities:
             self.returns_probabilities = True

@@ -48,18 +48,13 @@ def eot_image(
     check_at_least(0, eps=eps, lab_weight=lab_weight, steps=steps)
     check_at_least(1, samples=samples)
     batch, victim = Batch.checked(images, labels, target), Victim.of(model, defense)
-    threat = Picture(eps, pose, camera, lab_weight)
+    threat = Picture(eps, pose=pose, camera=camera, lab_weight=lab_weight)
     with victim.session(seed, images.device) as generator:
         originals = as_float(batch.images)
         repeated = batch[batch.rows().repeat(samples)]
         descent = Descent(victim, threat, Fool(), steps, step_size=min(eps, 1) / 4)
-        found = descent.in_expectation(
-            threat.init(originals, generator), lambda: repeated, generator
-        )
+        found = descent.in_expectation(originals, lambda: repeated, generator)
         changed = found.parameters.to(images.dtype)
-        # Rounding to half precision may step over the budget; one step back undoes that.
-        over = (as_float(changed) - originals).abs() > eps
-        changed = torch.where(over, changed.nextafter(batch.images), changed)
         success = victim.judge(changed, batch)[1]
         survival = torch.zeros(len(batch), device=images.device)
         for _ in range(_TRIALS):

@@ -26,7 +26,7 @@ _CHUNK = 25
 _UNIVERSAL_BATCH = 8
 _RANDOMISED = (
     "Its answers are random. Each attack is scored on a fresh draw, so the worst case includes "
-    "bad luck; and an attacker who averages over the draws was not tried."
+    "bad luck. The gradient attacks averaged over its draws."
 )
 
 

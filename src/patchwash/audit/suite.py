@@ -17,7 +17,7 @@ from patchwash.audit.defenses import Defense
 from patchwash.audit.presets import Preset
 from patchwash.data.patch_file import StoredPatch
 from patchwash.scene.pose import Pose
-from patchwash.threats.picture import Picture
+from patchwash.threats.ball import Ball
 
 Family = Literal[
     "clean",
@@ -158,7 +158,7 @@ def budgets(defense: Defense, name: str, side: int, preset: Preset, pixels: int)
     ]
 
     def unlimited(batch: Batch, positions: list[int], seed: int) -> Attempt:
-        threat = Picture(1.0, Pose(shift=0), None, 0)
+        threat = Ball(1.0)
         descent = Descent(defense.victim, threat, Fool(), _LONGER * preset.steps, 0.05)
         with defense.victim.session(seed, batch.images.device) as generator:
             draws = threat.draw(len(batch), generator, batch.images.device)

@@ -81,7 +81,7 @@ class Patches(Threat):
         flat = functional.interpolate(parameters.flatten(0, 1), self.outline.shape, mode="bicubic")
         return clip(flat).unflatten(0, parameters.shape[:2])
 
-    def finish(self, parameters: Tensor) -> Tensor:
+    def finish(self, parameters: Tensor, images: Tensor) -> Tensor:
         return round_to_8_bits(self.colours(parameters))
 
     def apply(self, parameters: Tensor, images: Tensor, truth: Tensor, draws: Tensor) -> Attacked:

@@ -1,6 +1,6 @@
 """A whole picture, changed a little and then printed and photographed."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -8,25 +8,20 @@ from torch import Tensor
 from patchwash.images import clip
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import Pose, warp
-from patchwash.threats.threat import Attacked, Threat
+from patchwash.threats.ball import Ball
+from patchwash.threats.threat import Attacked
 
 
 @dataclass(frozen=True)
-class Picture(Threat):
-    """Parameters are the pictures themselves, within `eps` of the originals in every value."""
+class Picture(Ball):
+    """The pictures are posed, lit and photographed before the model sees them."""
 
-    eps: float
+    _: KW_ONLY
     pose: Pose
     camera: Camera | None
     lab_weight: float
 
     draw_size = Pose.DRAWS + Camera.DRAWS
-
-    def init(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        return images.clone()
-
-    def project(self, parameters: Tensor, images: Tensor) -> Tensor:
-        return parameters.clamp(images - self.eps, images + self.eps).clamp(0, 1)
 
     def apply(self, parameters: Tensor, images: Tensor, truth: Tensor, draws: Tensor) -> Attacked:
         seen = self._pose_and_light(parameters, draws)

@@ -37,8 +37,12 @@ class Threat(ABC):
     def apply(self, parameters: Tensor, images: Tensor, truth: Tensor, draws: Tensor) -> Attacked:
         """The attacked images and the true mask."""
 
-    def finish(self, parameters: Tensor) -> Tensor:
-        """The parameters as they would be stored. Success is judged on these."""
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The step of unit size, in this threat's norm, that raises a loss most."""
+        return gradient.sign()
+
+    def finish(self, parameters: Tensor, images: Tensor) -> Tensor:
+        """The parameters as they would be stored with these images. Success is judged on these."""
         return parameters
 
     def penalty(self, parameters: Tensor, images: Tensor, draws: Tensor) -> Tensor | float:
