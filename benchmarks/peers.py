@@ -1,0 +1,100 @@
+"""Sets one of our attacks beside Foolbox's and ART's, and judges all of them the same way."""
+
+import math
+import time
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+import foolbox
+import torch
+from art.estimators.classification import PyTorchClassifier
+from common import row
+
+_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the peers' budget
+_ROUNDING = 1 + 1e-4
+COLUMNS = (
+    "Attack",
+    "Model",
+    "Images",
+    "Budget",
+    "Ours",
+    "Foolbox",
+    "ART",
+    "Speed-up",
+    "At the same strength",
+)
+
+
+@dataclass
+class Case:
+    """A model with images that it gets right."""
+
+    name: str
+    model: torch.nn.Module
+    images: torch.Tensor
+    labels: torch.Tensor
+    eps: dict[str, float]  #: for "linf" and "l2"
+    clock: callable = time.perf_counter
+
+    @property
+    def small(self):
+        return self.images.shape[2] < 64
+
+    def first(self, count):
+        some = self.images[:count], self.labels[:count]
+        return Case(self.name, self.model, *some, self.eps, self.clock)
+
+    @cached_property
+    def foolbox(self):
+        return foolbox.PyTorchModel(self.model, (0, 1))
+
+    @cached_property
+    def art(self):
+        classes = self.model(self.images[:1]).shape[1]
+        loss = torch.nn.CrossEntropyLoss()
+        shape = self.images.shape[1:]
+        return PyTorchClassifier(self.model, loss, shape, classes, clip_values=(0, 1))
+
+    def measure(self, attack, norm, eps, target):
+        """Accuracy left in percent within `eps` or, without one, the median distance; seconds."""
+        started = self.clock()
+        with warnings.catch_warnings(action="ignore"):
+            images = torch.as_tensor(attack()).detach().float()
+        seconds = self.clock() - started
+        with torch.no_grad():
+            answers = self.model(images).argmax(1)
+        fooled = answers != self.labels if target is None else answers == target
+        change = (images - self.images).double()
+        distance = {
+            "linf": change.abs().amax((1, 2, 3)),
+            "l2": change.flatten(1).norm(dim=1),
+            "l0": (change.abs() > 1e-6).any(1).sum((1, 2)).double(),
+        }[norm]
+        if eps is None:
+            return float(distance.where(fooled, math.inf).median()), seconds
+        return 100 - 100 * float((fooled & (distance <= eps * _ROUNDING)).double().mean()), seconds
+
+
+def compare(name, case, norm, budget, ours, foolbox=None, art=None, eps=None, target=None):
+    """Print a row. `ours(budget)`, `foolbox()` and `art()` return attacked images.
+
+    The speed-ups are over the fastest peer: at equal budget, and at the least of a few smaller
+    budgets with which we match the strongest peer, to one point of accuracy or 1.02 in distance.
+    """
+    peers = [peer and case.measure(peer, norm, eps, target) for peer in (foolbox, art)]
+    figure, seconds = case.measure(lambda: ours(budget), norm, eps, target)
+    figures = [f"{each[0]:.3g}" if each else "" for each in [(figure,), *peers]]
+    speed_ups = ["", ""]
+    if any(peers):
+        strongest, fastest = map(min, zip(*filter(None, peers), strict=True))
+        enough = strongest * 1.02 if eps is None else strongest + 1
+        speed_ups = [f"{fastest / seconds:.1f}", "not reached"]
+        if figure <= enough and math.isfinite(figure):
+            for less in sorted({max(1, round(share * budget)) for share in _SHARES} - {budget}):
+                reached, taken = case.measure(lambda less=less: ours(less), norm, eps, target)
+                if reached <= enough and math.isfinite(reached):
+                    seconds = min(seconds, taken)
+                    break
+            speed_ups[1] = f"{fastest / seconds:.1f}"
+    row(name, case.name, len(case.images), budget, *figures, *speed_ups)
