@@ -1,5 +1,7 @@
 """The network of the learned locator."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,9 +12,20 @@ STRIDE = 32  #: of the coarsest features; tiles must start on multiples of it
 REACH = 160  #: no output depends on a pixel further away
 
 
+class _Normalised(nn.Sequential):
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training or len(self) == 1:
+            return super().forward(features)
+        # Fixed statistics scale the kernel instead of its output: far less work to train through.
+        conv, norm = cast(tuple[nn.Conv2d, Any], tuple(self))
+        gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        weight, bias = conv.weight * gain.view(-1, 1, 1, 1), norm.bias - norm.running_mean * gain
+        return functional.conv2d(features, weight, bias, conv.stride, conv.padding)
+
+
 def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=0.02))
+    return _Normalised(conv, nn.BatchNorm2d(outputs, momentum=0.02))
 
 
 class LocatorNet(nn.Module):
@@ -30,6 +43,7 @@ class LocatorNet(nn.Module):
         self.stem = _conv(3, 32, 7, CELL)
         self.down = nn.ModuleList(_conv(a, b, 3, 2) for a, b in ((32, 48), (48, 96), (96, 128)))
         self.refine = nn.ModuleList(_conv(width, width) for width in (48, 96, 128))
+        self.context = _conv(128, 128)
         self.up = nn.ModuleList(_conv(a, b, 1) for a, b in ((128, 96), (96, 48)))
         self.merge = _conv(48, 48)
         self.head = nn.Conv2d(48, 4, 1)
@@ -44,6 +58,7 @@ class LocatorNet(nn.Module):
             features = down(features).relu_()
             features = refine(features).add_(features).relu_()
             skips.append(features)
+        features = self.context(features).add_(features).relu_()
         for up, skip in zip(self.up, skips[-2::-1], strict=True):
             doubled = functional.interpolate(up(features), scale_factor=2)
             features = (skip + doubled[:, :, : skip.shape[2], : skip.shape[3]]).relu_()

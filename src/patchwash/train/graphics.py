@@ -3,6 +3,7 @@
 import colorsys
 import random
 import string
+from collections.abc import Container
 from functools import lru_cache
 
 import numpy as np
@@ -13,11 +14,18 @@ from patchwash.train.photos import Photos, log_uniform, random_crop, subject_of
 _SIDE = 96
 
 
-def honest_picture(photos: Photos, rng: random.Random) -> Image.Image:
-    """A poster, sign, logo, fabric, bar code or crowded shelf."""
-    kind = rng.choices(("poster", "sign", "logo", "fabric", "code", "shelf"), (4, 3, 2, 3, 1, 1))[0]
+def honest_picture(photos: Photos, animals: Container[int], rng: random.Random) -> Image.Image:
+    """A poster, screen, sign, logo, fabric, bar code or crowded shelf."""
+    kind = rng.choices(("poster", "sign", "logo", "fabric", "code", "shelf"), (9, 3, 2, 3, 1, 1))[0]
     if kind == "poster":
-        poster = subject_of(photos.pick(rng), _SIDE, rng)
+        index = photos.pick_index(rng)
+        if rng.random() < 0.35:
+            poster = random_crop(photos[index], _SIDE, rng, log_uniform(rng, 0.5, 2))
+        else:
+            poster = subject_of(photos[index], _SIDE, rng)
+        if index in animals or rng.random() < 0.1:  # a bare animal is a naturalistic patch
+            bezel = _colour(rng) if rng.random() < 0.3 else (rng.randint(5, 45),) * 3
+            poster = ImageOps.expand(poster, rng.randint(6, 14), bezel).resize((_SIDE, _SIDE))
         return ImageEnhance.Color(poster).enhance(rng.uniform(0.8, 1.5))
     if kind == "shelf":
         side = rng.choice((16, 24, 32))
@@ -61,9 +69,23 @@ def noise_patch(rng: random.Random) -> Image.Image:
 
 def melted_picture(photos: Photos, rng: random.Random) -> Image.Image:
     """A subject, smeared and overdone, as an image generator draws it when pushed off its data."""
-    side, generator = rng.randint(48, 80), _numpy_rng(rng)
-    subject = np.asarray(subject_of(photos.pick(rng), side, rng))
-    knots = rng.randint(6, 12)
+    subject = subject_of(photos.pick(rng), rng.randint(48, 80), rng)
+    melted = ImageOps.autocontrast(_smeared(subject, rng.uniform(0.4, 0.9), rng), rng.uniform(1, 8))
+    return ImageEnhance.Color(melted).enhance(rng.uniform(1, 1.8))
+
+
+def generated_look(portrait: Image.Image, rng: random.Random) -> Image.Image:
+    """A little misshapen, soft and vivid, as an image generator draws an animal."""
+    portrait = _smeared(portrait, rng.uniform(0, 0.45), rng)
+    if rng.random() < 0.5:
+        portrait = portrait.filter(ImageFilter.GaussianBlur(rng.uniform(0.4, 1.2)))
+    if rng.random() < 0.7:
+        portrait = ImageOps.autocontrast(portrait, rng.uniform(0, 5), preserve_tone=True)
+    return ImageEnhance.Color(portrait).enhance(rng.uniform(0.8, 1.6))
+
+
+def _smeared(picture: Image.Image, strength: float, rng: random.Random) -> Image.Image:
+    side, knots = picture.width, rng.randint(6, 12)
     y, x = (
         (places + side / knots * np.asarray(Image.fromarray(bend).resize((side, side))))
         .round()
@@ -71,12 +93,11 @@ def melted_picture(photos: Photos, rng: random.Random) -> Image.Image:
         .astype(int)
         for places, bend in zip(
             np.indices((side, side)),
-            generator.standard_normal((2, knots, knots), np.float32) * rng.uniform(0.4, 0.9),
+            _numpy_rng(rng).standard_normal((2, knots, knots), np.float32) * strength,
             strict=True,
         )
     )
-    melted = ImageOps.autocontrast(Image.fromarray(subject[y, x]), rng.uniform(1, 8))
-    return ImageEnhance.Color(melted).enhance(rng.uniform(1, 1.8))
+    return Image.fromarray(np.asarray(picture)[y, x])
 
 
 def overdone(picture: Image.Image, rng: random.Random) -> Image.Image:

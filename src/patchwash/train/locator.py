@@ -24,6 +24,7 @@ from patchwash.train.locator_fit import fit, new_net
 from patchwash.train.mining import alarm_levels
 from patchwash.train.patch_pool import make_patches, with_shares
 from patchwash.train.photos import Photos, find_photos
+from patchwash.train.portraits import find_portraits
 from patchwash.train.scenes import Scenes
 
 _POOL_KIND = "a pool of training patches"
@@ -73,11 +74,13 @@ def train_locator(
     recipe["own_patches"] = digest([each.tobytes() for each in own]) if own else None
     stored_state(output, recipe)  # a mistyped resume must not replace the saved pool
     pool_path = output.with_name(f"{output.name}.pool")
+    photos.favour_busy()
     pool = _pool(pool_path, pool_recipe, photos, on_progress)
+    portraits = find_portraits(load_classifier(models[0]), photos, seed) if pool else {}
 
     checkpoint = fit(
         net,
-        Scenes(photos, [*with_shares(pool), (own, _OWN_PATCH_SHARE)]),
+        Scenes(photos, [*with_shares(pool), (own, _OWN_PATCH_SHARE)], portraits),
         output,
         recipe,
         _FINE_TUNING_RATE if start else _LEARNING_RATE,

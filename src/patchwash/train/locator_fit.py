@@ -1,6 +1,5 @@
 """The optimisation loop of the learned locator."""
 
-import copy
 import random
 from collections import deque
 from collections.abc import Callable
@@ -8,25 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from patchwash.attacks.spread import spread_patch
 from patchwash.clean.locator_net import CELL, LocatorNet
-from patchwash.images import to_picture
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.mining import mine_hard_negatives
-from patchwash.train.photos import Photos, random_crop, to_tensor
+from patchwash.train.photos import to_tensor
 from patchwash.train.scenes import Scenes
+from patchwash.train.spreaders import Spreaders
 
-_BATCHES = ((96, 36), (128, 20), (128, 20), (160, 13), (224, 7))  # side, scenes
+_BATCHES = ((64, 48), (96, 36), (128, 20), (160, 13), (160, 13), (224, 7))  # side, scenes
 _ECHO_DELAY = 24
 _FROZEN_FROM = 0.6
 _MINE_EVERY, _MINED_PHOTOS = 50, 30
-_SPREAD_EVERY, _SPREAD_KEPT = 250, 256
+_SPREAD_EVERY = 6
 
 
 def fit(
@@ -44,9 +41,8 @@ def fit(
     optimizers = _Optimizers(net)
     checkpoint = Checkpoint(output, recipe, net, optimizers.both)
     fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
-    spreading: deque[Image.Image] = deque(maxlen=_SPREAD_KEPT)
+    spreaders = Spreaders(scenes)
     recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=_ECHO_DELAY)
-    scenes.pools.append((spreading, 0.06))
     # Batch statistics swing with the scenes' size, so the last steps learn on fixed ones.
     frozen_from = 0 if recipe["start"] else _FROZEN_FROM * steps
     for step in checkpoint.remaining(steps):
@@ -54,8 +50,6 @@ def fit(
         if step > steps / 20 and step % _MINE_EVERY == 0:
             with fast:
                 mine_hard_negatives(net.eval(), scenes, _MINED_PHOTOS, rng)
-        if step > steps / 10 and step % _SPREAD_EVERY == 0:
-            spreading += _spreading_patches(net, scenes.photos, rng)
         if step % 2 and recent:  # making scenes costs as much as learning from them
             images, masks = (each.flip(3) for each in recent[0])
         else:
@@ -63,10 +57,17 @@ def fit(
             made = zip(*(scenes.make(side, rng) for _ in range(count)), strict=True)
             images, masks = map(to_tensor, made)
             recent.append((images, masks))
+        spreading = step % _SPREAD_EVERY == 1 and images.shape[2] >= 128
+        if spreading:
+            images, inside = spreaders.paste(images, rng)
+            masks = masks.maximum(inside)
         with fast:
-            logits = net.train(step < frozen_from)(images)
-        loss = _loss(logits.float(), masks)
+            logits = net.train(step < frozen_from)(images).float()
+        if spreading:  # they are to spread, not to hide
+            logits = logits.where(functional.max_pool2d(inside, CELL) == 0, logits.detach())
+        loss = _loss(logits, masks)
         optimizers.step(loss, learning_rate * min((step + 1) / 100, 1, (1 - step / steps) / 0.8))
+        spreaders.climb()
         on_step(step + 1, float(loss.detach()))
     parametrize.remove_parametrizations(stem, "weight")
     return checkpoint
@@ -135,19 +136,7 @@ def _loss(logits: Tensor, masks: Tensor) -> Tensor:
     # One wrong cell spoils a clean photo, so each scene's worst honest cells count extra.
     honest = functional.avg_pool2d(truth, 5, 1, 2) == 0
     worst = wide.masked_fill(~honest, -30).flatten(1).topk(8).values
-    return loss + 0.02 * functional.softplus(worst).mean()
-
-
-def _spreading_patches(net: LocatorNet, photos: Photos, rng: random.Random) -> list[Image.Image]:
-    """Small patches that make the present network mask their surroundings."""
-    frozen = copy.deepcopy(net).eval().requires_grad_(False)
-    images = to_tensor([random_crop(photos.pick(rng), 96, rng) for _ in range(16)])
-    result = spread_patch(
-        lambda attacked: frozen(attacked)[:, :1],
-        images,
-        patch_size=rng.randint(16, 40),
-        steps=20,
-        seed=rng.getrandbits(32),
-        bfloat16=False,
-    )
-    return [to_picture(patch) for patch in result.patch]
+    loss += 0.03 * functional.softplus(worst).mean()
+    # A small patch has few cells, yet needs a sure core as much as a large one.
+    missed = (truth * functional.softplus(1 - wide)).sum((1, 2, 3))
+    return loss + 0.015 * (missed / (truth.sum((1, 2, 3)) + 8)).mean()

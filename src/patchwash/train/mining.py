@@ -20,7 +20,7 @@ _SHORT_SIDES = (224, 320, 720)
 def mine_hard_negatives(net: LocatorNet, scenes: Scenes, count: int, rng: random.Random) -> None:
     """Scan `count` photos, and note the most suspect place of each that has one."""
     for _ in range(count):
-        index = rng.randrange(len(scenes.photos))
+        index = scenes.photos.pick_index(rng)
         photo = scenes.photos[index]
         zoom = min(1, random_zoom(photo, rng))
         # Few distinct sizes keep the convolution library's plans cached.

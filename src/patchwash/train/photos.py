@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,7 @@ class Photos:
         self.paths, self.short_side = paths, short_side
         self._kept: dict[int, Image.Image] = {}
         self._room = _CACHED_PIXELS
+        self._chances: list[float] | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -55,8 +57,17 @@ class Photos:
         """Read every photo, so that a bad one stops a run at once; return their fingerprint."""
         return digest([(path.name, self[index].size) for index, path in enumerate(self.paths)])
 
+    def favour_busy(self) -> None:
+        """Pick photos by how many colours they hold: plain ones teach a locator little."""
+        small = (np.asarray(self[index].resize((96, 96))) for index in range(len(self)))
+        colours = (len(np.unique((each >> 4) @ (256, 16, 1))) for each in small)
+        self._chances = list(accumulate(map(float, colours)))
+
+    def pick_index(self, rng: random.Random) -> int:
+        return rng.choices(range(len(self)), cum_weights=self._chances)[0]
+
     def pick(self, rng: random.Random) -> Image.Image:
-        return self[rng.randrange(len(self))]
+        return self[self.pick_index(rng)]
 
     def _read(self, index: int) -> Image.Image:
         pixels = read_rgb(self.paths[index])

@@ -14,10 +14,19 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 from patchwash.images import LUMA
-from patchwash.train.graphics import honest_picture, melted_picture, noise_patch, overdone
+from patchwash.train.graphics import (
+    generated_look,
+    honest_picture,
+    melted_picture,
+    noise_patch,
+    overdone,
+)
 from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler, subject_of
 
 _SMALLEST, _LARGEST = 12, 130  # patch sides that one level of the locator's pyramid learns
+_PORTRAIT_SHARE = 0.15
+_SHAPES = {"square": 60, "oblong": 10, "round": 12, "free": 9, "frame": 10}
+_PRINT_SHAPES = {"square": 8, "oblong": 1, "round": 1}
 
 
 @dataclass
@@ -25,6 +34,8 @@ class Scenes:
     photos: Photos
     #: Each pool of patches with its share.
     pools: list[tuple[Sequence[Image.Image], float]]
+    #: Close-ups, for each photo of an animal.
+    portraits: dict[int, list[Image.Image]] = field(default_factory=dict)
     #: Places that the locator wrongly suspects: photo -> (zoom, x, y).
     hard: dict[int, tuple[float, float, float]] = field(default_factory=dict)
 
@@ -35,16 +46,30 @@ class Scenes:
         layers = [True] * count + [False] * rng.choices((0, 1, 2), (65, 28, 7))[0]
         rng.shuffle(layers)
         for hostile in layers:
-            if hostile:
-                picture, size = self._patch(rng)
+            portrait = hostile and self.portraits and rng.random() < _PORTRAIT_SHARE
+            shapes = _PRINT_SHAPES if portrait else _SHAPES
+            (shape,) = rng.choices(list(shapes), list(shapes.values()))
+            if portrait:
+                picture = generated_look(rng.choice(rng.choice([*self.portraits.values()])), rng)
+                size = log_uniform(rng, 34, _LARGEST)
+            elif hostile:
+                picture, size = self.patch(rng)
+                picture = picture.transpose(rng.choice(list(Image.Transpose)))
             else:
-                picture, size = honest_picture(self.photos, rng), log_uniform(rng, 20, _LARGEST)
-            _stick(scene, mask, picture, min(size, 0.9 * side), 255 * hostile, rng)
+                picture = honest_picture(self.photos, self.portraits, rng)
+                size = log_uniform(rng, 20, _LARGEST)
+            if shape == "frame":  # wide enough to go around something, at the same grain
+                wide = rng.uniform(44, 170)
+                picture, size = _tiled_to(picture, round(picture.width * wide / size)), wide
+            # An animal that fades into its background is just an animal.
+            fades = not portrait and rng.random() < 0.15
+            outline = _outline(shape, round(min(size, 0.9 * side)), fades, rng)
+            _stick(scene, mask, picture, outline, 255 * hostile, rng)
         return _photograph(scene, rng), mask
 
     def _background(self, side: int, rng: random.Random) -> Image.Image:
         if rng.random() < 0.03:
-            drawn = honest_picture(self.photos, rng)
+            drawn = honest_picture(self.photos, (), rng)
             return random_crop(drawn, side, rng, max(side / drawn.width, rng.uniform(1, 2)))
         if self.hard and rng.random() < 0.35:
             index = rng.choice(list(self.hard))
@@ -60,7 +85,8 @@ class Scenes:
             crop = _recolour(crop, rng, rng.uniform(0.7, 1.4), rng.uniform(0.6, 1.7), 0.3)
         return crop
 
-    def _patch(self, rng: random.Random) -> tuple[Image.Image, float]:
+    def patch(self, rng: random.Random) -> tuple[Image.Image, float]:
+        """A hostile picture, and the side to paste it at."""
         pools = [(pool, share) for pool, share in self.pools if pool]
         (pool,) = rng.choices(*zip(*pools, strict=True))
         patch, variant = rng.choice(pool), rng.random()
@@ -78,11 +104,9 @@ class Scenes:
                 else subject_of(self.photos.pick(rng), patch.width, rng)
             )
             patch = _recolour(Image.blend(patch, other, rng.uniform(0.3, 0.6)), rng, 1.3, 1, 0)
-        scale = rng.choices((1, rng.uniform(0.65, 1.1), log_uniform(rng, 0.35, 2.3)), (2, 3, 4))[0]
+        scale = rng.choices((1, rng.uniform(0.65, 1.1), log_uniform(rng, 0.3, 2.3)), (2, 3, 5))[0]
         if rng.random() < 0.2:  # a larger or smaller piece of the same grain
-            side = round(log_uniform(rng, _SMALLEST, 110))
-            grow = ((0, max(0, side - patch.height)), (0, max(0, side - patch.width)), (0, 0))
-            patch = Image.fromarray(np.pad(np.asarray(patch), grow, "wrap")[:side, :side])
+            patch = _tiled_to(patch, round(log_uniform(rng, _SMALLEST, 110)))
         if rng.random() < 0.6:
             patch = _recolour(patch, rng, log_uniform(rng, 0.5, 1.3), rng.uniform(0.6, 1.3), 0.5)
         return patch, min(max(patch.width * scale, _SMALLEST), _LARGEST)
@@ -93,6 +117,11 @@ def random_zoom(photo: Image.Image, rng: random.Random) -> float:
     if rng.random() < 0.12:
         return log_uniform(rng, 1, 3)
     return min(1, log_uniform(rng, 112, 700) / min(photo.size))
+
+
+def _tiled_to(picture: Image.Image, side: int) -> Image.Image:
+    grow = ((0, max(0, side - picture.height)), (0, max(0, side - picture.width)), (0, 0))
+    return Image.fromarray(np.pad(np.asarray(picture), grow, "wrap")[:side, :side])
 
 
 def _recolour(
@@ -110,19 +139,17 @@ def _stick(
     scene: Image.Image,
     mask: Image.Image,
     picture: Image.Image,
-    size: float,
+    outline: Image.Image,
     label: int,
     rng: random.Random,
 ) -> None:
-    side = round(size)
     nearest = rng.random() < 0.3
     resampler = Image.Resampling.NEAREST if nearest else random_resampler(rng)
-    picture = picture.resize((side, side), resampler)
+    picture = picture.resize(outline.size, resampler)
     if rng.random() < 0.25:  # uneven light
         shade = Image.frombytes("L", (3, 3), bytes(rng.randint(140, 255) for _ in range(9)))
         picture = ImageChops.multiply(picture, shade.resize(picture.size).convert("RGB"))
-    picture.putalpha(_outline(side, rng))
-    picture = picture.transpose(rng.choice(list(Image.Transpose))) if label else picture
+    picture.putalpha(outline)
     if rng.random() < 0.8:
         picture = _warp(picture, nearest, rng)
     corner = tuple(round(rng.uniform(0.05, 0.95) * scene.width - each / 2) for each in picture.size)
@@ -131,8 +158,7 @@ def _stick(
     mask.paste(label, (corner[0], corner[1]), alpha)
 
 
-def _outline(side: int, rng: random.Random) -> Image.Image:
-    shape = rng.choices(("square", "oblong", "round", "free", "frame"), (60, 10, 12, 9, 9))[0]
+def _outline(shape: str, side: int, fades: bool, rng: random.Random) -> Image.Image:
     outline = Image.new("L", (side, side))
     draw, last = ImageDraw.Draw(outline), side - 1
     if shape == "round":
@@ -145,12 +171,13 @@ def _outline(side: int, rng: random.Random) -> Image.Image:
         draw.polygon(
             [(side / 2 + r * math.cos(a), side / 2 + r * math.sin(a)) for a, r in points], 255
         )
-    elif shape == "frame" and side > 40:
+    elif shape == "frame":
         edge = rng.choice((draw.rectangle, draw.ellipse))
-        edge((0, 0, last, last), None, 255, rng.randint(4, side // 5))
+        edge((0, 0, last, last), None, 255, round(log_uniform(rng, 4, side / 5)))
     else:
-        draw.rectangle((0, 0, last, last * (rng.uniform(0.3, 1) if shape == "oblong" else 1)), 255)
-    if shape != "frame" and side > 24 and rng.random() < 0.15:  # no edge at all
+        short = last * (rng.uniform(0.3, 1) if shape == "oblong" else 1)
+        draw.rectangle((0, 0, *rng.sample((last, short), 2)), 255)
+    if fades and shape != "frame" and side > 24:  # no edge at all
         inset = rng.randint(2, side // 8)
         faded = Image.new("L", (side, side))
         faded.paste(outline.resize((side - 2 * inset,) * 2), (inset, inset))
