@@ -13,6 +13,8 @@ def fold_batch_norm(model: nn.Module) -> nn.Module:
     Tracing runs the user's code on stand-ins, so callers compare the copy with the original.
     """
     plain = copy.deepcopy(model).eval().requires_grad_(False)
+    if not any(type(module) is nn.BatchNorm2d for module in plain.modules()):
+        return plain
     # A trace drops the root's hooks, and folding would drop those of the layers.
     if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in plain.modules()):
         return plain

@@ -1,6 +1,7 @@
 """A small change to every pixel, bounded in a norm."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -21,6 +22,12 @@ def parse_norm(norm: str | float, allowed: tuple[Norm, ...] = ("linf", "l2")) ->
     name = "l" + text.lower().removeprefix("l").strip("_- ").replace("infinity", "inf")
     check_choice("norm", name if name in allowed else text, allowed)
     return cast(Norm, name)
+
+
+def usual_eps(norm: Norm, shape: Sequence[int]) -> float:
+    """The budget that papers use on C x H x W images like MNIST's, CIFAR's or ImageNet's."""
+    kind = 2 if min(shape[1:]) >= 64 else int(shape[0] > 1)
+    return {"linf": (0.1, 8 / 255, 4 / 255), "l2": (1.5, 0.5, 3.0), "l0": (10, 10, 50)}[norm][kind]
 
 
 def size_of(change: Tensor, norm: Norm) -> Tensor:
@@ -70,7 +77,8 @@ class Ball(Threat):
         return gradient.sign() if self.norm == "linf" else unit(gradient)
 
     def project(self, parameters: Tensor, images: Tensor) -> Tensor:
-        change, radius = parameters - images, self.radius(images)
+        # The box comes first, or what it cuts off would have used up part of an L2 budget.
+        change, radius = parameters.clamp(0, 1).sub_(images), self.radius(images)
         if self.norm == "linf":
             change.clamp_(-radius, radius)
         else:
