@@ -4,14 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from patchwash import attacks, certify
+    from patchwash import attacks, certify, train
     from patchwash.audit.run import run_audit
     from patchwash.clean.cleaner import Cleaner
     from patchwash.errors import PatchwashError
     from patchwash.models.load import load_classifier
 
 __version__ = "0.1.0"
-__all__ = ["Cleaner", "PatchwashError", "attacks", "certify", "load_classifier", "run_audit"]
+__all__ = [
+    "Cleaner",
+    "PatchwashError",
+    "attacks",
+    "certify",
+    "load_classifier",
+    "run_audit",
+    "train",
+]
 
 # Names resolve on first use, so that importing the package loads no heavy library.
 _HOMES = {

@@ -1,7 +1,8 @@
 """Options that several commands share, so that they agree."""
 
+import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,7 +33,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing o
 Seed = Annotated[int, typer.Option(min=0, help="Fixes every random choice.")]
 MODEL_HELP = (
     "timm/NAME, torchvision/NAME, a Hugging Face name, module:attribute, "
-    "file.py:attribute or file.onnx."
+    "file.py:attribute, file.onnx, or a file.safetensors from `patchwash train`."
 )
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 Target = Annotated[str | None, typer.Option(help="The class to aim at, by index or name.")]
@@ -40,6 +41,24 @@ Data = Annotated[
     Path, typer.Option(help="Class folders, a folder with labels.csv, or MNIST-style IDX files.")
 ]
 Limit = Annotated[int | None, typer.Option(min=1, help="Use at most this many images.")]
+
+
+def parse_eps(text: str) -> float:
+    """A budget, written as 0.1 or as 8/255."""
+    top, slash, bottom = str(text).partition("/")
+    try:
+        value = float(top) / float(bottom if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise typer.BadParameter(f"{text!r} is not a number from 0 up, such as 0.1 or 8/255")
+    return value
+
+
+def eps_option(help: str = "") -> Any:
+    return typer.Option(
+        parser=parse_eps, metavar="X", help=f"The budget, as in 0.1 or 8/255. {help}".strip()
+    )
 
 
 def check_output(path: Path, overwrite: bool) -> None:

@@ -5,13 +5,16 @@ from typing import Annotated
 
 import typer
 
-from patchwash.cli import options
+from patchwash.cli import options, train_models
 from patchwash.cli.console import progress_bar
-from patchwash.errors import check_choice
+from patchwash.cli.training import Output, check_output
 
 app = typer.Typer(
-    no_args_is_help=True, help="Train weights on your photos. Repeat a stopped run to resume it."
+    no_args_is_help=True, help="Train models and cleaners. Repeat a stopped run to resume it."
 )
+app.command()(train_models.classifier)
+app.command()(train_models.adversarial)
+app.command()(train_models.masked)
 
 _STEPS, _TUNING_STEPS = 52_000, 2000
 _POOL, _TUNING_POOL = 3328, 416
@@ -24,12 +27,6 @@ _MODELS = (
 Photos = Annotated[
     list[Path], typer.Option(help="A folder of photos without patches. Repeat it for several.")
 ]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")]
-
-
-def _check_output(output: Path, overwrite: bool) -> None:
-    check_choice("ending", output.suffix, (".safetensors",))
-    options.check_output(output, overwrite)
 
 
 @app.command()
@@ -45,7 +42,7 @@ def inpainter(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train the generator filler."""
-    _check_output(output, overwrite)
+    check_output(output, overwrite)
     from patchwash.train.inpainter import train_inpainter
 
     with progress_bar("Training", steps) as update:
@@ -89,7 +86,7 @@ def locator(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train the learned locator. It makes its own patches."""
-    _check_output(output, overwrite)
+    check_output(output, overwrite)
     from patchwash.clean.weights_file import SHIPPED
     from patchwash.train.locator import train_locator
 

@@ -4,6 +4,7 @@ import gzip
 import math
 import re
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,24 @@ from patchwash.errors import PatchwashError
 _NAME = re.compile(r"(.*)(images|labels)[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
 
 
+@dataclass(frozen=True, kw_only=True)
+class IdxListing(Listing):
+    images: np.ndarray  #: N x H x W bytes
+
+
 def is_idx(path: Path) -> bool:
     return bool(_NAME.fullmatch(path.name)) and not path.name.startswith(".") and path.is_file()
 
 
-def list_idx(chosen: list[Path]) -> Listing:
-    """The one split that these files belong to, or else the test split."""
+def list_idx(chosen: list[Path], training: bool = False) -> IdxListing:
+    """The test split of these files, or else their only one. `training` avoids the test split."""
     splits = sorted({(path.parent, _parts(path)[0]) for path in chosen})
-    splits = [split for split in splits if re.search("t10k|test", split[1])] or splits
+    tests = [split for split in splits if re.search("t10k|test", split[1])]
+    if training and tests == splits:
+        raise PatchwashError(
+            f"{splits[0][0]} holds only a test split: name its images file to train on it anyway"
+        )
+    splits = [split for split in splits if split not in tests] if training else tests or splits
     if len(splits) > 1:
         found = ", ".join(f"{folder / prefix}images" for folder, prefix in splits[:4])
         raise PatchwashError(f"found several sets of IDX files ({found}): name one file")
@@ -33,12 +44,13 @@ def list_idx(chosen: list[Path]) -> Listing:
             f"{images_path} holds {len(images)} images and {labels_path.name} holds "
             f"{len(labels)} labels: they are empty, or from different splits"
         )
-    return Listing(
+    return IdxListing(
         names=[f"{prefix}{index:05}" for index in range(len(labels))],
         labels=[str(label) for label in labels.tolist()],
         read=lambda index: np.stack([images[index]] * 3, -1),
         where=lambda index: f"{labels_path}, item {index}",
         channels=1,
+        images=images,
     )
 
 

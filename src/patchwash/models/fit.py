@@ -1,7 +1,7 @@
 """Labelled data, checked against the model that will be judged on it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,11 +14,13 @@ from torch.utils.data import Dataset, TensorDataset
 from patchwash.data.class_labels import explain_range
 from patchwash.data.labelled import (
     LabelledImages,
+    describe_listing,
     list_labelled,
     preprocess_for,
     read_listing,
     shuffled_order,
 )
+from patchwash.data.listing import Listing
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images
 from patchwash.models.chance import check_above_chance, warn_if_unnormalised
@@ -27,20 +29,30 @@ from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
 from patchwash.models.user_code import class_names_of, preprocess_of
 
-__all__ = ["class_names_of", "load_data_for"]
+__all__ = ["class_names_of", "load_data_for", "load_training_data"]
 
 Data = str | os.PathLike[str] | Dataset[Any] | tuple[Tensor, Tensor]
 
 _LEAST_FOR_CHECKS = 64
 
 
+class _NotLogits(PatchwashError):
+    """The model runs, but what it returns is not a classifier's answer."""
+
+
 def load_data_for(
-    model: nn.Module, data: Data, limit: int | None = None, *, check_accuracy: bool = True
+    model: nn.Module,
+    data: Data,
+    limit: int | None = None,
+    *,
+    check_accuracy: bool = True,
+    training: bool = False,
 ) -> LabelledImages:
     """At most `limit` pairs of image and label, in a fixed shuffled order.
 
     `data` is a path, a Dataset of (image, label), or a pair (images, labels). Turn
     `check_accuracy` off where the model is expected to fail, as on photos of a printed patch.
+    For `training`, a folder of IDX files means its training split.
     """
     if not isinstance(model, nn.Module):
         raise PatchwashError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
@@ -48,7 +60,7 @@ def load_data_for(
         check_at_least(1, limit=limit)
     with frozen(model), torch.no_grad(), isolated("cannot read the data"):
         if isinstance(data, str | os.PathLike):
-            images, class_count = _from_path(model, Path(data))
+            images, class_count = _from_listing(model, list_labelled(Path(data), training))
         else:
             images = _from_memory(data, limit and max(limit, _LEAST_FOR_CHECKS))
             class_count = _count_classes(model, images[0][0])
@@ -64,8 +76,22 @@ def load_data_for(
     return images.first(limit)
 
 
-def _from_path(model: nn.Module, path: Path) -> tuple[LabelledImages, int]:
-    listing = list_labelled(path)
+def load_training_data(model: nn.Module, data: Data) -> LabelledImages:
+    """For any module, trained or not. Labels are checked against it if it is a classifier."""
+    if isinstance(data, LabelledImages) and isinstance(model, nn.Module):
+        return data
+    try:
+        return load_data_for(model, data, check_accuracy=False, training=True)
+    except _NotLogits:
+        with isolated("cannot read the data"):
+            if not isinstance(data, str | os.PathLike):
+                return _from_memory(data, None)
+            listing = list_labelled(Path(data), training=True)
+            preprocess, names, count = describe_listing(listing)
+            return read_listing(listing, preprocess_of(model) or preprocess, names, count)
+
+
+def _from_listing(model: nn.Module, listing: Listing) -> tuple[LabelledImages, int]:
     preprocess = preprocess_of(model) or preprocess_for(listing)
     pixels = listing.read(shuffled_order(listing.names)[0])
     try:
@@ -83,6 +109,7 @@ def _from_path(model: nn.Module, path: Path) -> tuple[LabelledImages, int]:
 def _from_memory(data: Any, limit: int | None) -> LabelledImages:
     if isinstance(data, LabelledImages):
         return data
+    listed = images = None
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple):
         check_images(data[0])
         labels = torch.as_tensor(data[1])
@@ -90,7 +117,9 @@ def _from_memory(data: Any, limit: int | None) -> LabelledImages:
             raise PatchwashError(
                 f"there are {len(data[0])} images, but labels of shape {tuple(labels.shape)}"
             )
-        data = TensorDataset(data[0], labels)
+        if labels.ndim == 1 and not labels.is_floating_point():
+            listed = labels.long().tolist()
+        images, data = data[0].detach(), TensorDataset(data[0], labels)
     if not hasattr(data, "__getitem__") or not hasattr(data, "__len__") or isinstance(data, Tensor):
         raise PatchwashError(
             "data must be a path, a Dataset of (image, label) with a length, or a pair "
@@ -103,12 +132,16 @@ def _from_memory(data: Any, limit: int | None) -> LabelledImages:
     # Reading every image is slow, and torchvision's data sets list their labels.
     if type(data).__module__.startswith("torchvision.") and hasattr(data, "samples"):
         listed = None if data.target_transform else getattr(data, "targets", None)
-    else:
-        listed = None
+
+    def read_many(positions: Sequence[int]) -> Tensor:
+        assert images is not None
+        return as_float(images[[order[position] for position in positions]]).cpu()
+
     return LabelledImages(
         [str(index) for index in order],
         [listed[index] if listed else item(index)[1] for index in order],
         lambda position: item(order[position])[0],
+        None if images is None else read_many,
     )
 
 
@@ -150,7 +183,7 @@ def _count_classes(model: nn.Module, image: Tensor) -> int:
     # Two images, since a model that squeezes its output loses the batch of one.
     count = _logits(model, torch.stack([image, image])).shape[1]
     if count < 2:
-        raise PatchwashError(
+        raise _NotLogits(
             "the model has one output, but needs a logit for each class: "
             "for a binary score z, return torch.cat([torch.zeros_like(z), z], 1)"
         )
@@ -168,9 +201,9 @@ def _logits(model: nn.Module, images: Tensor) -> Tensor:
         logits = model(images.to(next(weights, images), copy=True))  # it may work in place
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         kind = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
-        raise PatchwashError(f"the model must return a float tensor, N x classes, not {kind}")
+        raise _NotLogits(f"the model must return a float tensor, N x classes, not {kind}")
     if logits.ndim != 2 or len(logits) != len(images):
-        raise PatchwashError(
+        raise _NotLogits(
             f"the model must return N x classes, but gives {tuple(logits.shape)} for {shape}"
         )
     if logits.isnan().any():

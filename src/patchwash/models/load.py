@@ -7,47 +7,107 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
 from patchwash.models.hugging_face import load_hugging_face
 from patchwash.models.isolation import isolated
+from patchwash.models.model_file import (
+    KIND,
+    NETS,
+    build,
+    is_ours,
+    load_weights,
+    net_name,
+    with_origin,
+)
 from patchwash.models.onnx_model import load_onnx
 from patchwash.models.user_code import as_classifier, load_attribute
 from patchwash.models.zoo import TIMM_SOURCES, load_timm, load_torchvision
 
-_WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".safetensors", ".h5", ".keras")
+_WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".h5", ".keras")
 
 
 def load_classifier(name: str | Path) -> Classifier:
     """A model in eval mode that takes images in [0, 1] and returns logits.
 
     `name` is `timm/NAME` or a bare timm name, `torchvision/NAME`, a Hugging Face name or folder,
-    `module:attribute`, `file.py:attribute` or `file.onnx`.
+    `module:attribute`, `file.py:attribute`, `file.onnx`, or a `file.safetensors` that patchwash
+    trained. `NAME+file.safetensors` puts such a file's weights into the model `NAME`.
     """
     name = str(name)
     path = Path(name).expanduser()
     ending = path.suffix.lower()
+    if ending == ".safetensors":
+        return _load_trained(name)
     if re.search(r":[^/\\]*$", name) and not name.startswith(TIMM_SOURCES) and not path.exists():
-        return as_classifier(load_attribute(name), name)
+        return with_origin(as_classifier(load_attribute(name), name), {"code": name})
     if ending == ".py":
         raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
     if ending in _WEIGHT_FILES:
-        raise PatchwashError(
-            f"{name} is only weights: build the model and load them in a function of your own, "
-            "and name it as file.py:function"
-        )
-    with isolated(f"cannot load {name}"), _quiet():
-        if ending == ".onnx":
+        raise _only_weights(name)
+    if ending == ".onnx":
+        with isolated(f"cannot load {name}"), _quiet():
             return load_onnx(path)
+    if net_name(name) in NETS:
+        raise PatchwashError(f"{name} has no weights yet: make some with `patchwash train`")
+    return _load_from_library(name)
+
+
+def _load_from_library(name: str) -> Classifier:
+    """No name makes this run any code but the libraries' own."""
+    path = Path(name).expanduser()
+    with isolated(f"cannot load {name}"), _quiet():
         if name.startswith("torchvision/"):
-            return load_torchvision(name)
-        if (path / "config.json").is_file():
-            return load_hugging_face(str(path))
-        if name.startswith(("timm/", *TIMM_SOURCES)) or re.fullmatch(r"\w[\w.-]*", name):
-            return load_timm(name)
-        if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+            model = load_torchvision(name)
+        elif (path / "config.json").is_file():
+            model, name = load_hugging_face(str(path)), str(path.absolute())
+        elif name.startswith(("timm/", *TIMM_SOURCES)) or re.fullmatch(r"\w[\w.-]*", name):
+            model = load_timm(name)
+        elif path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
             raise PatchwashError(f"{name!r} is not a model's name, nor a folder with config.json")
-        return load_hugging_face(name)
+        else:
+            model = load_hugging_face(name)
+    return with_origin(model, {"library": name})
+
+
+def _load_trained(name: str) -> Classifier:
+    base, path = _base_and_file(name)
+    if not is_ours(path):
+        raise _only_weights(str(path))
+    with isolated(f"cannot load {path}"):
+        tensors, info = load_tensors(path, KIND)
+        origin = info["origin"]
+        if base:
+            model = load_classifier(base)
+        elif "net" in origin:
+            model = build(origin)
+        elif "library" in origin:
+            model = _load_from_library(origin["library"])
+        else:
+            code = f" ({origin['code']!r} at the time)" if origin["code"] else ""
+            raise PatchwashError(
+                f"{path} holds weights for a model from your own code{code}, and a file never "
+                f"chooses what is run: name both, as in file.py:attribute+{path}"
+            )
+        load_weights(model, tensors, path)
+    model.name = name
+    return model
+
+
+def _base_and_file(name: str) -> tuple[str, Path]:
+    """Either part of BASE+FILE may hold a plus of its own."""
+    for start in [0, *(plus.end() for plus in re.finditer(r"\+", name))]:
+        if (path := Path(name[start:]).expanduser()).is_file():
+            return name[:start].removesuffix("+"), path
+    raise PatchwashError(f"cannot load {name}: the file does not exist")
+
+
+def _only_weights(name: str) -> PatchwashError:
+    return PatchwashError(
+        f"{name} is only weights: build the model and load them in a function of your own, "
+        "and name it as file.py:function"
+    )
 
 
 @contextmanager

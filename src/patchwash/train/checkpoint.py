@@ -56,7 +56,9 @@ class Checkpoint:
                 saved_at = time.monotonic()
 
     def _save(self, step: int) -> None:
-        tensors = {f"net/{name}": value for name, value in self.networks.state_dict().items()}
+        weights = self.networks.state_dict().items()
+        # Copies, since safetensors refuses tied weights.
+        tensors = {f"net/{name}": value.to("cpu", copy=True) for name, value in weights}
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}

@@ -1,0 +1,173 @@
+"""`patchwash train classifier`, `adversarial` and `masked`."""
+
+import warnings
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from patchwash.cli import options, training
+from patchwash.cli.console import print_note
+from patchwash.errors import PatchwashError, check_choice
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from patchwash.data.labelled import LabelledImages
+    from patchwash.train.loop import Loss
+
+_EPOCHS, _FEW_EPOCHS = 15, 3
+_STEPS, _PATCH_SIZE = 5, 32
+_CHECKED_IMAGES = 64
+_METHODS = {
+    "pgd": ("eps", "norm", "steps"),
+    "fgsm": ("eps", "norm"),
+    "patch": ("patch-size", "steps"),
+}
+
+Epochs = Annotated[
+    int | None,
+    typer.Option(min=1, help=f"By default {_EPOCHS}, or {_FEW_EPOCHS} to fine-tune or with FGSM."),
+]
+_PATCH_HELP = "The patch's side, in pixels of the model's input."
+
+
+def classifier(
+    data: options.Data,
+    output: training.Output,
+    model: training.Start = training.NET,
+    epochs: Epochs = None,
+    batch_size: training.BatchSize = None,
+    learning_rate: training.LearningRate = None,
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train a plain classifier, with no defence."""
+    training.check_output(output, overwrite)
+    from patchwash.train.losses import cross_entropy
+
+    training.run(
+        *training.prepare(model, data, limit, seed),
+        cross_entropy,
+        output,
+        epochs=epochs or _usual_epochs(model),
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+    )
+
+
+def adversarial(
+    data: options.Data,
+    output: training.Output,
+    model: training.Start = training.NET,
+    method: Annotated[str, typer.Option(help=f"{', '.join(_METHODS)}.")] = "pgd",
+    eps: Annotated[
+        float | None,
+        options.eps_option(
+            "By default 0.1 for grey images up to 64 px, 8/255 for colour ones, "
+            "and 4/255 for larger images."
+        ),
+    ] = None,
+    norm: Annotated[str | None, typer.Option(help="linf (the default) or l2.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help=f"Attack steps at the end; by default {_STEPS}.")
+    ] = None,
+    patch_size: Annotated[
+        int | None, typer.Option(min=1, help=f"{_PATCH_HELP} By default {_PATCH_SIZE}.")
+    ] = None,
+    epochs: Epochs = None,
+    batch_size: training.BatchSize = None,
+    learning_rate: training.LearningRate = None,
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Harden a classifier by training it on attacked images."""
+    check_choice("method", method := method.lower(), _METHODS)
+    given = {"eps": eps, "norm": norm, "steps": steps, "patch-size": patch_size}
+    for option, value in given.items():
+        if value is not None and option not in _METHODS[method]:
+            raise PatchwashError(f"--{option} does not apply to --method {method}")
+    training.check_output(output, overwrite)
+    from patchwash.threats.ball import parse_norm
+    from patchwash.train.losses import PatchLoss, PgdLoss
+
+    if (norm := parse_norm(norm or "linf")) != "linf" and eps is None:
+        raise PatchwashError(f"--norm {norm} has no usual budget: give one with --eps")
+    net, images = training.prepare(model, data, limit, seed)
+    eps = _usual_eps(*images[0][0].shape) if eps is None else eps
+    steps = 1 if method == "fgsm" else steps or _STEPS
+    loss: Loss = (
+        PatchLoss(patch_size or _PATCH_SIZE, steps)
+        if method == "patch"
+        else PgdLoss(eps, steps, norm)
+    )
+    print_note(f"training on {len(images)} images with {loss}")
+    training.run(
+        net,
+        images,
+        loss,
+        output,
+        epochs=epochs or (_FEW_EPOCHS if method == "fgsm" else _usual_epochs(model)),
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+    )
+    if method != "patch" and steps == 1:
+        _warn_if_collapsed(net, images, eps, norm)
+
+
+def masked(
+    data: options.Data,
+    output: training.Output,
+    model: training.Start = training.NET,
+    patch_size: Annotated[int, typer.Option(min=1, help=_PATCH_HELP)] = _PATCH_SIZE,
+    masks_per_side: Annotated[int, typer.Option(min=1, help="As it will be certified.")] = 6,
+    epochs: Epochs = None,
+    batch_size: training.BatchSize = None,
+    learning_rate: training.LearningRate = None,
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train on masked images, so that PatchCleanser certifies more."""
+    training.check_output(output, overwrite)
+    from patchwash.train.losses import MaskedLoss
+
+    training.run(
+        *training.prepare(model, data, limit, seed),
+        MaskedLoss(patch_size, masks_per_side),
+        output,
+        epochs=epochs or _usual_epochs(model),
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+    )
+
+
+def _usual_epochs(model: str) -> int:
+    return _EPOCHS if training.is_new(model) else _FEW_EPOCHS
+
+
+def _usual_eps(channels: int, height: int, width: int) -> float:
+    """The budgets of the literature on Fashion-MNIST, CIFAR-10 and ImageNet."""
+    return 4 / 255 if max(height, width) > 64 else 0.1 if channels == 1 else 8 / 255
+
+
+def _warn_if_collapsed(model: "nn.Module", data: "LabelledImages", eps: float, norm: str) -> None:
+    """A model can learn to beat one step and nothing else: "catastrophic overfitting"."""
+    from patchwash.attacks import apgd, fgsm
+    from patchwash.attacks.batch import read_batch
+
+    sample = data.first(_CHECKED_IMAGES)
+    batch = read_batch(sample, range(len(sample)), next(model.parameters()).device)
+    arguments = model, batch.images, batch.labels
+    one = int((~fgsm(*arguments, eps=eps, norm=norm).success).sum())
+    many = int((~apgd(*arguments, eps=eps, norm=norm, steps=10).success).sum())
+    if one - many > len(sample) / 4:
+        warnings.warn(
+            f"the model learnt to beat only one step: of {len(sample)} training images, {one} "
+            f"survive FGSM but {many} survive APGD. Train with --method pgd, or for fewer epochs",
+            stacklevel=2,
+        )

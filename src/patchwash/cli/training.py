@@ -1,0 +1,71 @@
+"""What the commands that train a model on labelled data share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from patchwash.cli import options
+from patchwash.cli.console import progress_bar
+from patchwash.errors import check_choice
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from patchwash.data.labelled import LabelledImages
+    from patchwash.models.classifier import Classifier
+    from patchwash.train.loop import Loss
+
+NET = "small-cnn"
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")]
+Start = Annotated[
+    str,
+    typer.Option(
+        "--model",
+        help=f"small-cnn or small-mlp, trained from scratch; or to fine-tune, {options.MODEL_HELP}",
+    ),
+]
+BatchSize = Annotated[
+    int | None, typer.Option(min=1, help="By default 128, or 16 for images above 64 px.")
+]
+LearningRate = Annotated[
+    float | None,
+    typer.Option(min=0, help="At its peak; by default 0.01 for the small nets, or else 0.0003."),
+]
+
+
+def check_output(output: Path, overwrite: bool) -> None:
+    check_choice("ending", output.suffix.lower(), (".safetensors",))
+    options.check_output(output, overwrite)
+
+
+def is_new(model: str) -> bool:
+    from patchwash.models.model_file import NETS, net_name
+
+    return net_name(model) in NETS
+
+
+def prepare(
+    model: str, data: Path, limit: int | None, seed: int
+) -> "tuple[Classifier, LabelledImages]":
+    """The model to start from, and the training data as that model takes it."""
+    from patchwash.models.fit import load_training_data
+    from patchwash.models.load import load_classifier
+    from patchwash.models.model_file import new_classifier
+
+    start = new_classifier(data, model, seed=seed) if is_new(model) else load_classifier(model)
+    return start, load_training_data(start, data).first(limit)
+
+
+def run(
+    model: "nn.Module", images: "LabelledImages", loss: "Loss", output: Path, **settings: Any
+) -> None:
+    """`fit` with a progress bar. Prints what to pass as `--model` from now on."""
+    from patchwash.models.isolation import isolated
+    from patchwash.models.model_file import stored_name
+    from patchwash.train.loop import fit
+
+    with progress_bar("Preparing") as update, isolated("training failed"):
+        fit(model, images, loss, output=output, on_progress=update, **settings)
+    print(stored_name(model, output))

@@ -1,0 +1,159 @@
+"""The training loop that every loss shares."""
+
+import os
+import random
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from patchwash.data.digest import digest
+from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.models.fit import Data, load_training_data
+from patchwash.models.frozen import frozen
+from patchwash.models.model_file import is_built_in, save_classifier
+from patchwash.train.batches import Batches
+from patchwash.train.checkpoint import Checkpoint
+from patchwash.train.losses import cross_entropy
+from patchwash.train.muon import optimizers_for
+
+Loss = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+"""From the model, images, labels and the run's progress in 0..1, to a scalar."""
+
+_BUILT_IN_RATE, _OTHER_RATE = 1e-2, 3e-4
+_SMALL_IMAGE = 64 * 64
+_WARM_UP, _DECAY = 0.02, 0.8  # shares of the run
+
+
+def fit(
+    model: nn.Module,
+    data: Data,
+    loss: Loss = cross_entropy,
+    *,
+    epochs: int = 10,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    seed: int = 0,
+    output: str | os.PathLike[str] | None = None,
+    on_progress: Callable[[int, int, str], None] | None = None,
+) -> None:
+    """Train the parameters that require gradients, in place and on the model's device.
+
+    With `output`, a checkpoint is kept beside that file until the model is written to it, and
+    repeating a stopped call resumes it. `on_progress` gets the steps done, their total and a label.
+    """
+    check_at_least(1, epochs=epochs, batch_size=batch_size)
+    check_at_least(0, learning_rate=learning_rate)
+    path = None if output is None else _checked_path(output)
+    images = load_training_data(model, data)
+    weights = [each for each in model.parameters() if each.requires_grad]
+    if not weights:
+        raise PatchwashError("the model has no weights to train: none of them requires a gradient")
+    if learning_rate is None:
+        learning_rate = _BUILT_IN_RATE if is_built_in(model) else _OTHER_RATE
+    device, optimizers = weights[0].device, optimizers_for(weights)
+
+    with _own_random_state(device) as reseed, torch.enable_grad():
+        sample = images.stack([0, 0]).to(weights[0].detach())
+        batch_size = batch_size or (128 if sample.shape[2:].numel() <= _SMALL_IMAGE else 16)
+        batches = Batches(images, batch_size, seed)
+        steps = epochs * batches.per_epoch
+        # The weights are left out: a stopped call has changed them, and may still be repeated.
+        layout = [(name, each.shape, each.requires_grad) for name, each in model.named_parameters()]
+        recipe = {
+            "model": digest(getattr(model, "name", None), layout),
+            "data": batches.fingerprint,
+            "loss": re.sub(r" at 0x\w+", "", repr(loss)),
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "seed": seed,
+        }
+        checkpoint = Checkpoint(path, recipe, model, optimizers) if path else None
+        with _training(model, sample):
+            for step in checkpoint.remaining(steps) if checkpoint else range(steps):
+                reseed(hash((seed, step)) % 2**32)
+                progress, (inputs, labels) = (step + 1) / steps, batches[step]
+                value = loss(model, inputs.to(sample), labels.to(device), progress)
+                _differentiate(value, weights, f"step {step + 1} of {steps}")
+                share = min(progress / _WARM_UP, 1, (1 - step / steps) / _DECAY)
+                for optimizer in optimizers:
+                    optimizer.param_groups[0]["lr"] = learning_rate * share
+                    optimizer.step()
+                if on_progress:
+                    epoch = step // batches.per_epoch + 1
+                    on_progress(step + 1, steps, f"Epoch {epoch}/{epochs}, loss {value.item():.2f}")
+    if checkpoint:
+        save_classifier(model, checkpoint.output, recipe)
+        checkpoint.path.unlink(missing_ok=True)
+
+
+def _checked_path(output: str | os.PathLike[str]) -> Path:
+    path = Path(output).expanduser()
+    check_choice("ending", path.suffix.lower(), (".safetensors",))
+    if path.is_dir():
+        raise PatchwashError(f"{path} is a folder: name a file")
+    return path
+
+
+def _differentiate(value: Tensor, weights: list[Tensor], when: str) -> None:
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+        raise PatchwashError("the loss must return one number, as a tensor that has a gradient")
+    for weight in weights:
+        weight.grad = None
+    value.backward(inputs=weights)
+    norm = nn.utils.clip_grad_norm_(weights, 1)
+    if not (value.isfinite() & norm.isfinite()):
+        raise PatchwashError(
+            f"the loss is {value.item():.3g} and its gradient {norm.item():.3g} at {when}: "
+            "lower the learning rate, or look for an overflow or a division by 0 in the model"
+        )
+
+
+@contextmanager
+def _own_random_state(device: torch.device) -> Iterator[Callable[[int], None]]:
+    """Yield a function that seeds whatever a model, a loss or a data set may draw from."""
+
+    def reseed(seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        yield reseed
+
+
+@contextmanager
+def _training(model: nn.Module, sample: Tensor) -> Iterator[None]:
+    """Training mode, and channels-last kernels if the model allows. Both are undone afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    kernels = [(each, each.stride()) for each in model.parameters() if each.ndim == 4]
+
+    def restore_layout() -> None:
+        for kernel, stride in kernels:
+            kernel.data = kernel.new_empty_strided(kernel.shape, stride).copy_(kernel.data)
+
+    try:
+        for kernel, _ in kernels:
+            kernel.data = kernel.data.to(memory_format=torch.channels_last)
+        try:
+            with frozen(model), torch.no_grad():
+                model(sample.clone())
+        except (RuntimeError, TypeError):  # it flattens with `view`, or takes more than images
+            restore_layout()
+        model.train()
+        yield
+    finally:
+        model.zero_grad()
+        restore_layout()
+        for module, training in modes:
+            module.training = training
