@@ -61,3 +61,63 @@ def test_refuses_in_one_line(cli, inputs, tmp_path):
         result = cli("certify", "patch-cleanser", *inputs, *extra)
         assert (result.status, result.out) == (1, "")
         assert message in result.err.splitlines()[-1]
+
+
+# Class 1 is "brighter than half", written so that interval bounds are loose.
+BRIGHT = """
+import torch
+
+class Bright(torch.nn.Module):
+    def forward(self, images):
+        level = images.flatten(1).mean(1, keepdim=True).relu()
+        margin = 3 * level - 2 * level - 0.5
+        return torch.cat([-margin, margin], 1)
+
+model = Bright()
+gelu = torch.nn.Sequential(torch.nn.GELU(), model)
+"""
+
+
+@pytest.fixture
+def greys(tmp_path):
+    for label, level in [(0, 0), (0, 100), (0, 125), (1, 255)]:
+        folder = tmp_path / "greys" / str(label)
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (2, 2), (level,) * 3).save(folder / f"{level}.png")
+    (tmp_path / "bright.py").write_text(BRIGHT)
+    return "--data", tmp_path / "greys", "--model", f"{tmp_path}/bright.py:model"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "certified", "verdicts"),
+    [
+        (["ibp"], [1, 0, 0, 1], None),
+        (["exact"], [1, 1, 0, 1], ["verified", "verified", "counter-example", "verified"]),
+        (
+            ["exact", "--timeout", 0],
+            [1, 0, 0, 1],
+            ["verified", "time-out", "counter-example", "verified"],
+        ),
+        (["lipschitz"], [1, 1, 0, 1], None),
+    ],
+)
+def test_certifies_within_a_norm(cli, greys, tmp_path, arguments, certified, verdicts):
+    result = cli("certify", *arguments, *greys, "--eps", "8/255", "-o", tmp_path / "result.json")
+    assert result.status == 0
+    report = json.loads((tmp_path / "result.json").read_text())
+    rows = sorted(report["images"], key=lambda row: row["name"])
+    assert (report["method"], report["eps"]) == (arguments[0], 8 / 255)
+    assert [row["certified"] for row in rows] == certified
+    assert [row.get("verdict") for row in rows] == (verdicts or [None] * 4)
+    share = sum(certified) / 4
+    assert report["accuracy"]["certified"]["value"] == share
+    assert result.out.splitlines()[2].split()[:3] == ["certified", "accuracy", f"{share:.1%}"]
+    if arguments == ["lipschitz"]:
+        assert report["overall"] == pytest.approx(5 * (2 / 12) ** 0.5)
+        assert result.out.splitlines()[-1].startswith("overall")
+
+
+def test_names_an_unsupported_layer(cli, greys):
+    result = cli("certify", "ibp", *greys[:-1], greys[-1].replace(":model", ":gelu"))
+    assert (result.status, result.out) == (1, "")
+    assert "gelu in net.0 is not supported" in result.err.splitlines()[-1]

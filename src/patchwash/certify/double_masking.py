@@ -8,7 +8,7 @@ from itertools import chain, combinations, islice
 import torch
 from torch import Tensor, nn
 
-from patchwash.certify.certificate import Certificate, votes
+from patchwash.certify.certificate import Certificate, as_labels, check_classes, votes
 from patchwash.certify.masks import MaskSet, color_for, mask_grid, paint
 from patchwash.certify.passes import MaskedPasses, agree, run_model
 from patchwash.errors import PatchwashError, check_at_least
@@ -131,16 +131,11 @@ class PatchCleanser(nn.Module):
     def certify(self, images: Tensor, labels: Tensor | Sequence[int]) -> Certificate:
         """Predict, and certify each image whose true label survives every pair of masks."""
         inputs, grid, color, masks = self._prepare(images)
-        labels = torch.as_tensor(labels)
-        if labels.shape != (len(images),) or (len(labels) and labels.is_floating_point()):
-            raise PatchwashError(
-                f"labels must be {len(images)} class indices, one per image, "
-                f"not {labels.dtype} of shape {tuple(labels.shape)}"
-            )
+        labels = as_labels(labels, len(images))
         prediction, certified = [], []
         if len(images):
             with self._own_precision(inputs), _no_gradients():
-                self._check_fit(inputs[:1].detach(), labels.tolist())
+                self._check_fit(inputs[:1].detach(), labels)
                 every = self._rounds(inputs, grid, color, masks)
                 for rounds, label in zip(every, labels.tolist(), strict=True):
                     prediction.append(rounds.votes[rounds.deciding_mask()])
@@ -172,13 +167,11 @@ class PatchCleanser(nn.Module):
             passes.load(image)
             yield _Rounds(passes, masks, self.batch_size)
 
-    def _check_fit(self, image: Tensor, labels: list[int]) -> None:
+    def _check_fit(self, image: Tensor, labels: Tensor) -> None:
         logits, again = (run_model(self.model, image.clone()) for _ in range(2))
         if not agree(logits, again):
             raise PatchwashError("the model is random even in eval mode, so no certificate holds")
-        classes = logits.shape[1]
-        if wrong := [label for label in labels if not 0 <= label < classes]:
-            raise PatchwashError(f"label {wrong[0]} is not one of the model's {classes} classes")
+        check_classes(labels, logits.shape[1])
 
 
 @contextmanager

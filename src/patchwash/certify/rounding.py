@@ -1,0 +1,77 @@
+"""How far a model's floating-point result can lie from the exact one.
+
+The bounds are those of Higham, "Accuracy and Stability of Numerical Algorithms", chapter 3: they
+hold for any order of summation, with or without fused multiply-adds.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from patchwash.certify.operations import Activation, Convolution, Dense, Operation, Weighted
+
+# Added to every unit of rounding: 2^13 times our own, since bounds are computed in float64.
+_OWN = 2.0**-40
+# Anything flushed to zero is below 2^-126, which is a quarter of `_OWN` times this.
+_FLUSHED = 2.0**-84
+# 64 float32 roundings, for exp, log and tanh. It also covers softplus's step at its threshold.
+_APPROXIMATION = 2.0**-18
+_SHORTENED_OPERANDS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The arithmetic of a model of this type on this device, under torch's current settings."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def small(self) -> float:
+        """Below this magnitude, errors stop shrinking with the values."""
+        return torch.finfo(self.dtype).tiny + _FLUSHED
+
+    def error(self, op: Operation, *sizes: Tensor) -> Tensor:
+        """Each output's largest error, for inputs up to `sizes`. NaN where it may overflow."""
+        padded = [size + self.small for size in sizes]
+        size, share = op.size(self.small, *padded) + self.small, self._share(op)
+        fits = (size + op.peak(*padded)) * (1 + share) < torch.finfo(self.dtype).max
+        return (share * size).where(fits, torch.nan)
+
+    def _share(self, op: Operation) -> float:
+        total = op.roundings * (torch.finfo(self.dtype).eps / 2 + _OWN)
+        total += op.terms * (self._sum_unit(op) + _OWN)
+        if isinstance(op, Weighted) and self.dtype == torch.float32:
+            total += 2 * _SHORTENED_OPERANDS.get(self._operand_precision(op), 0)
+        if isinstance(op, Activation) and op.kinks is None:
+            total += _APPROXIMATION
+        return math.expm1(min(total, 700))  # at least the product of every (1 + unit), less 1
+
+    def _sum_unit(self, op: Operation) -> float:
+        """torch adds half-precision terms in float32, except where cuBLAS is allowed not to."""
+        wide = torch.finfo(torch.promote_types(self.dtype, torch.float32)).eps
+        if self.device.type == "cpu":
+            return wide / 2
+        matmul = torch.backends.cuda.matmul
+        narrow = {
+            torch.float16: matmul.allow_fp16_reduced_precision_reduction
+            or matmul.allow_fp16_accumulation,
+            torch.bfloat16: matmul.allow_bf16_reduced_precision_reduction,
+        }
+        if isinstance(op, Dense) and narrow.get(self.dtype):
+            return torch.finfo(self.dtype).eps / 2
+        return wide  # tensor cores truncate
+
+    def _operand_precision(self, op: Weighted) -> str:
+        backends, cpu = torch.backends, self.device.type == "cpu"
+        conv, matmul = (
+            (backends.mkldnn.conv, backends.mkldnn.matmul)
+            if cpu
+            else (backends.cudnn.conv, backends.cuda.matmul)
+        )
+        # Without oneDNN or cuDNN, a convolution is a matrix product.
+        used = (conv, matmul) if isinstance(op, Convolution) else (matmul,)
+        found = [each.fp32_precision for each in used]
+        return max(found, key=lambda name: _SHORTENED_OPERANDS.get(name, 0))
