@@ -135,6 +135,7 @@ SCRIPTED = torch.jit.CompilationUnit("def double(x):\n    return x + x\n").doubl
         (lambda s, x: nn.BatchNorm2d.forward(NO_STATISTICS, x), "without running statistics"),
         (lambda s, x: x - x.mean(0, keepdim=True), "mean across the batch"),
         (lambda s, x: x.flip(0), "flip across the batch"),
+        (lambda s, x: x.transpose_(1, 2), "transpose in place"),
         (lambda s, x: x.half().float(), "change of precision"),
         (lambda s, x: x * s.state.add_(1), "add on a weight or buffer"),
         (lambda s, x: x / len(x), "same thing at every call"),

@@ -37,7 +37,7 @@ class Call:
 
 
 #: Takes the call, then the function's own arguments. Returns the input itself if nothing changes.
-Reader = Callable[..., Reading | Tensor | Sequence[Reading]]
+Reader = Callable[..., Reading | Tensor | list[Reading]]
 READERS: dict[Any, Reader] = {}
 
 

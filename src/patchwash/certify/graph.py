@@ -13,7 +13,7 @@ from patchwash.certify.operations import Dense, Operation
 from patchwash.certify.passes import run_model
 from patchwash.certify.recording import record
 from patchwash.certify.rounding import Rounding
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
 
@@ -44,6 +44,7 @@ class Graph:
         like = inputs if isinstance(inputs, Tensor) else torch.empty(0)
         like = next((each for each in weights if each.is_floating_point()), like)
         self.dtype, self.device = like.dtype, like.device
+        check_choice("device for certificates", self.device.type, _VALUES_AT_ONCE)
         self.rounding = Rounding(self.dtype, self.device)
         with isolated(f"the model fails on inputs of shape {tuple(self.shape)}"), self.running():
             probe = torch.rand(2, *self.shape, generator=torch.Generator().manual_seed(0))
@@ -137,7 +138,7 @@ def spans(graph: Graph, steps: Sequence[Step], count: int) -> list[slice]:
     head = split_head(steps)[1]
     sizes = [graph.shape.numel(), head.weight.numel() if head else 0]
     widest = max(*sizes, *(step.shape.numel() for step in steps))
-    size = max(1, _VALUES_AT_ONCE["cpu" if graph.device.type == "cpu" else "cuda"] // widest)
+    size = max(1, _VALUES_AT_ONCE[graph.device.type] // widest)
     return [slice(first, first + size) for first in range(0, count, size)]
 
 

@@ -60,6 +60,7 @@ class _Analysis:
         for step in self.steps:
             inputs = torch.tensor([self.gains[at] for at in step.inputs], dtype=torch.float64)
             self.gains.append(float(combine(step, self.norms[step], *inputs)) * _ROUND_UP)
+        # How fast a step's rounding error grows with each of its inputs.
         self._growth: dict[Step, list[float]] = {}
 
     def radii(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,18 +93,19 @@ class _Analysis:
         moved, error = (combine(step, self.norms[step], *each) for each in (moves, errors))
         return _Point(step.op(*values), moved, error + self._rounded(step, *points))
 
-    def _rounded(self, step: Step, *points: _Point) -> Tensor | float:
+    def _rounded(self, step: Step, *points: _Point) -> Tensor:
         """The length of the step's own rounding error, anywhere in the ball."""
         if not step.op.roundings:
-            return 0.0
+            return torch.zeros_like(points[0].error)
         error = partial(self.graph.rounding.error, step.op)
         sizes, strays = [p.values.abs() for p in points], [p.moved + p.error for p in points]
         if step not in self._growth:
             zeros = [torch.zeros_like(size[:1]) for size in sizes]
-            self._growth[step] = [
-                schur_bound(lambda x, at=at: error(*zeros[:at], x, *zeros[at + 1 :]), zeros[at])  # type: ignore[misc]
-                for at in range(len(points))
-            ]
+
+            def alone(at: int, size: Tensor) -> Tensor:
+                return error(*zeros[:at], size, *zeros[at + 1 :])
+
+            self._growth[step] = [schur_bound(partial(alone, at), z) for at, z in enumerate(zeros)]
         growth = sum(rate * stray for rate, stray in zip(self._growth[step], strays, strict=True))
         largest = [
             (s.movedim(0, -1) + d).movedim(-1, 0) for s, d in zip(sizes, strays, strict=True)
@@ -146,14 +148,10 @@ class LipschitzReport:
     def __str__(self) -> str:
         rows = [("layer", "operation", "bound", "so far")]
         for name, kind, bound, so_far in self.layers:
-            rows.append((name, kind, "" if bound is None else _figure(bound), _figure(so_far)))
-        rows.append(("overall", "", "", _figure(self.overall)))
+            rows.append((name, kind, "" if bound is None else f"{bound:.4g}", f"{so_far:.4g}"))
+        rows.append(("overall", "", "", f"{self.overall:.4g}"))
         names, kinds = (max(len(row[column]) for row in rows) for column in (0, 1))
         return "\n".join(f"{a:{names}}  {b:{kinds}}  {c:>10}  {d:>10}" for a, b, c, d in rows)
-
-
-def _figure(bound: float) -> str:
-    return f"{bound:.4g}"
 
 
 def lipschitz(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,8 +82,8 @@ class Convolution(Weighted):
 
 @dataclass
 class Scale(Affine):
-    scale: Tensor | float
-    shift: Tensor | float = 0.0
+    scale: Any  #: a tensor or a number, as is `shift`
+    shift: Any = 0.0
     roundings = 4  # the constants themselves may be rounded, or inverted, first
 
     def __call__(self, *inputs: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ def _gather(input: Tensor, moved: Tensor, fill: float = 0.0) -> Reading:
 @reads("pixel_shuffle", "pixel_unshuffle")
 def _move(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Reading | list[Reading]:
     require(call.varies(input), "with an index that depends on the image")
+    require(call.function is not Tensor.transpose_, "in place")  # the input's old shape is gone
     moved = call.function(_positions(input), *args, **kwargs)
     if isinstance(moved, Tensor):
         return _gather(input, moved)

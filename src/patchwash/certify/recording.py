@@ -123,7 +123,7 @@ class _Recorder(TorchFunctionMode):
         except TypeError:
             raise Unsupported("with these arguments") from None
         found = READERS[func](call, *args, **kwargs)
-        readings = found if isinstance(found, list) else [found]
+        readings: list[Any] = found if isinstance(found, list) else [found]
         nodes = [self._add(each, part) for each, part in zip(readings, parts, strict=True)]
 
         aliases: set[int] = set()
@@ -163,7 +163,7 @@ class _Recorder(TorchFunctionMode):
         arguments: Any = fx.node.map_aggregate(
             (args, kwargs), lambda each: each if self.varies(each) else self.node_of(each)
         )
-        node = self.graph.create_node("call_function", func, *arguments, "constant")
+        node = self.graph.create_node("call_function", func, arguments[0], arguments[1], "weight")
         for index, tensor in new.items():
             part = node if single else self.graph.call_function(operator.getitem, (node, index))
             self._values[id(tensor)] = _Value(tensor, part)

@@ -6,6 +6,7 @@ hold for any order of summation, with or without fused multiply-adds.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,10 +66,10 @@ class Rounding:
         return wide  # tensor cores truncate
 
     def _operand_precision(self, op: Weighted) -> str:
-        backends, cpu = torch.backends, self.device.type == "cpu"
+        backends: Any = torch.backends  # its precision settings have no stubs
         conv, matmul = (
             (backends.mkldnn.conv, backends.mkldnn.matmul)
-            if cpu
+            if self.device.type == "cpu"
             else (backends.cudnn.conv, backends.cuda.matmul)
         )
         # Without oneDNN or cuDNN, a convolution is a matrix product.
