@@ -57,18 +57,21 @@ def load_classifier(name: str | Path) -> Classifier:
 def _load_from_library(name: str) -> Classifier:
     """No name makes this run any code but the libraries' own."""
     path = Path(name).expanduser()
+    source = name  # a folder is remembered in full, to be found from anywhere
+    if name.startswith("local-dir:"):
+        source = f"local-dir:{Path(name.partition(':')[2]).absolute()}"
     with isolated(f"cannot load {name}"), _quiet():
         if name.startswith("torchvision/"):
             model = load_torchvision(name)
         elif (path / "config.json").is_file():
-            model, name = load_hugging_face(str(path)), str(path.absolute())
+            model, source = load_hugging_face(str(path)), str(path.absolute())
         elif name.startswith(("timm/", *TIMM_SOURCES)) or re.fullmatch(r"\w[\w.-]*", name):
             model = load_timm(name)
         elif path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
             raise PatchwashError(f"{name!r} is not a model's name, nor a folder with config.json")
         else:
             model = load_hugging_face(name)
-    return with_origin(model, {"library": name})
+    return with_origin(model, {"library": source})
 
 
 def _load_trained(name: str) -> Classifier:

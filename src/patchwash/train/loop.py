@@ -100,7 +100,7 @@ def _checked_path(output: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _differentiate(value: Tensor, weights: list[Tensor], when: str) -> None:
+def _differentiate(value: Tensor, weights: list[nn.Parameter], when: str) -> None:
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
         raise PatchwashError("the loss must return one number, as a tensor that has a gradient")
     for weight in weights:

@@ -1,0 +1,104 @@
+"""Hardening on Fashion-MNIST. Times are CPU times, so run it with OMP_NUM_THREADS=1."""
+
+import copy
+import os
+import statistics
+import time
+from functools import cache
+
+import torch
+from common import header, percent, row, run_sections
+
+import patchwash as pw
+from patchwash.allocator import keep_freed_memory
+from patchwash.models.fit import load_data_for
+
+DATA = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+BATCH_SIZE, BATCHES, ROUNDS = 128, 12, 2
+PATCH_SIZE, IMAGES = 5, 300
+
+
+@cache
+def split(limit, training=False):
+    model = pw.train.new_classifier(DATA)
+    data = load_data_for(model, DATA, limit, check_accuracy=False, training=training)
+    return data.stack(range(limit)), torch.tensor(data.labels)
+
+
+@cache
+def plain():
+    pw.train.fit(model := pw.train.new_classifier(DATA), DATA, epochs=2)
+    return model
+
+
+def tuned(loss):
+    pw.train.fit(model := copy.deepcopy(plain()), DATA, loss, epochs=1)
+    return model
+
+
+def right(model, images, labels):
+    with torch.no_grad():
+        return percent(model(images).argmax(1) == labels, interval=True)
+
+
+def speed():
+    """Seconds for an epoch of PGD training, scaled up from a few batches"""
+    from art.defences.trainer import AdversarialTrainerMadryPGD
+    from art.estimators.classification import PyTorchClassifier
+
+    images, labels = split(BATCH_SIZE * BATCHES, training=True)
+    net = pw.train.new_classifier(DATA).net
+
+    def ours(steps):
+        loss = pw.train.PgdLoss(0.1, steps)
+
+        def in_full(model, images, labels, progress):  # every step from the start, as ART does
+            return loss(model, images, labels)
+
+        pw.train.fit(copy.deepcopy(net), (images, labels), in_full, epochs=1, batch_size=BATCH_SIZE)
+
+    def art(steps):
+        model, loss = copy.deepcopy(net), torch.nn.CrossEntropyLoss()
+        optimizer = torch.optim.Adam(model.parameters())
+        wrapped = PyTorchClassifier(model, loss, (1, 28, 28), 10, optimizer, clip_values=(0, 1))
+        trainer = AdversarialTrainerMadryPGD(wrapped, 1, BATCH_SIZE, 0.1, 0.25 / steps, steps)
+        trainer.fit(images.numpy(), torch.eye(10)[labels].numpy())
+
+    def seconds(train, steps):
+        started = time.process_time()
+        train(steps)
+        return (time.process_time() - started) * 60_000 / len(images)
+
+    ours(1), art(1)
+    header("Steps", "Ours", "ART", "Speed-up")
+    for steps in (5, 10):
+        rounds = [(seconds(ours, steps), seconds(art, steps)) for _ in range(ROUNDS)]
+        own, peer = map(statistics.median, zip(*rounds, strict=True))
+        row(steps, f"{own:.0f}", f"{peer:.0f}", f"{peer / own:.1f}")
+
+
+def masked():
+    """PatchCleanser's accuracy, after two plain epochs and then one on masked images"""
+    header("Model", "Undefended", "Defended", "Certified")
+    images, labels = split(IMAGES)
+    for name, model in (("Plain", plain()), ("Masked", tuned(pw.train.MaskedLoss(PATCH_SIZE)))):
+        result = pw.certify.patch_cleanser(model, images, labels, PATCH_SIZE, batch_size=128)
+        shares = (percent(each, True) for each in (result.prediction == labels, result.certified))
+        row(name, right(model, images, labels), *shares)
+
+
+def patches():
+    """Accuracy under a patch for each image, after two plain epochs and then one on patches"""
+    header("Model", "Clean", "LaVAN, at a random place", "Search, which moves the patch")
+    images, labels = split(IMAGES)
+    for name, model in (("Plain", plain()), ("Patches", tuned(pw.train.PatchLoss(PATCH_SIZE)))):
+        results = (
+            pw.attacks.lavan(model, images, labels, patch_size=PATCH_SIZE, steps=50),
+            pw.attacks.patch_search(model, images, labels, patch_size=PATCH_SIZE, queries=300),
+        )
+        row(name, right(model, images, labels), *(percent(~each.success, True) for each in results))
+
+
+if __name__ == "__main__":
+    keep_freed_memory()  # as the command does; ART gains from it too
+    run_sections(speed, masked, patches)
