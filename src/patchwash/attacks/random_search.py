@@ -8,10 +8,11 @@ from torch import Tensor
 
 from patchwash.attacks.batch import Batch, Classes
 from patchwash.attacks.descent import Found
+from patchwash.attacks.inquiry import NoAnswerError
+from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.attacks.recipe import PatchRecipe
-from patchwash.attacks.result import PatchResult
+from patchwash.attacks.result import GradientError, PatchResult
 from patchwash.attacks.scoring import score_patches
-from patchwash.attacks.victim import Model, Victim
 from patchwash.errors import check_at_least
 from patchwash.images import as_float
 from patchwash.scene.pose import Pose
@@ -21,7 +22,7 @@ _FIRST_SHARE = 0.6  # of the patch's side that a repainted square takes at the s
 
 
 def patch_search(
-    model: Model,
+    model: BlackBox,
     images: Tensor,
     labels: Classes,
     *,
@@ -36,7 +37,7 @@ def patch_search(
     """
     check_at_least(1, queries=queries)
     batch, recipe = Batch.checked(images, labels, target), PatchRecipe.of(**options)
-    victim, threat = Victim.of(model, recipe.defense), recipe.threat(Pose())
+    victim, threat = Oracle(model, recipe.defense), recipe.threat(Pose())
     with victim.session(seed, images.device) as generator:
         best = threat.init(as_float(images), generator)
         draws = threat.draw(len(batch), generator, images.device)
@@ -60,12 +61,15 @@ def patch_search(
             kept = rows[better]
             best[kept], draws[kept] = patches[better], scenes[better]
             best_loss[kept] = loss[better].to(best.dtype)
-            rows = rows[~solved]
+            rows = rows[~solved & ~(loss.isnan() & (query == 0))]  # labels alone are no guide
             if not len(rows):
                 break
         blind = ~moved_loss & (spent > _MOVE_EVERY)
         found = Found(threat.finish(best, images), spent, blind, best_loss, torch.zeros_like(blind))
-        return score_patches(victim, threat, found, batch, draws, shared=False)
+        try:
+            return score_patches(victim, threat, found, batch, draws, shared=False)
+        except GradientError as error:
+            raise NoAnswerError(error.result) from None
 
 
 def _repaint(patches: Tensor, share: float, generator: torch.Generator) -> Tensor:
