@@ -1,6 +1,6 @@
 """The rows of attacks.py for the smallest change, and for universal perturbations.
 
-Each peer's step size and first constant are the best of a few, tried on training images.
+Foolbox's step sizes are the best of a few, tried on training images. Slow peers get fewer images.
 """
 
 from dataclasses import replace
@@ -54,7 +54,7 @@ def deepfool(case):
 
 def carlini_wagner_l2(case):
     """ART's iterations cost two gradients and a line search each, so it gets fewer."""
-    rounds, each, rate, c = (5, 100, 0.1, 1) if case.small else (3, 30, 0.001, 0.1)
+    rounds, each, rate, c = (5, 100, 0.1, 1) if case.small else (3, 25, 0.001, 0.1)
     foolbox = fb.L2CarliniWagnerAttack(rounds, each, rate, initial_const=c)
     settings = {"binary_search_steps": rounds, "max_iter": each // 5, "initial_const": c}
     art = _art(evasion.CarliniL2Method, case, learning_rate=0.1, **settings)
@@ -63,7 +63,7 @@ def carlini_wagner_l2(case):
 
 def carlini_wagner_linf(case):
     """ART attacks one image at a time, and stops at a distance of 1/256."""
-    case = case.first(20 if case.small else 1)
+    case = case.first(10 if case.small else 1)
     settings = {"max_iter": 50, "learning_rate": 0.05, "initial_const": 1, "largest_const": 20}
     if not case.small:
         settings = {"max_iter": 10, "learning_rate": 0.001, "initial_const": 1, "largest_const": 2}
@@ -83,20 +83,21 @@ def carlini_wagner_l0(case):
 
 
 def jsma(case):
-    """ART needs a target, so both aim at the runner-up. It may change 200 values."""
-    case = case if case.small else case.first(1)
+    """ART needs a target, so both aim at the runner-up."""
+    case = case.first(50 if case.small else 1)
     with torch.no_grad():
         target = case.model(case.images).topk(2).indices[:, 1]
-    art = _art(evasion.SaliencyMapMethod, case, theta=1.0, gamma=200 / case.images[0].numel())
+    theta, values = (0.3, 400) if case.small else (1.0, 300)
+    art = _art(evasion.SaliencyMapMethod, case, theta=theta, gamma=values / case.images[0].numel())
     _row("JSMA, l0, targeted", case, "l0", 100, saliency.jsma, art=art, target=target)
 
 
 def fmn(case):
     steps = 100 if case.small else 40
     for norm, peer, size in [
-        ("l2", fb.L2FMNAttack, 0.1 if case.small else 0.02),
-        ("linf", fb.LInfFMNAttack, 10 if case.small else 0.3),
-        ("l0", fb.L0FMNAttack, 20 if case.small else 30),
+        ("l2", fb.L2FMNAttack, 0.1 if case.small else 0.03),
+        ("linf", fb.LInfFMNAttack, 10 if case.small else 1),
+        ("l0", fb.L0FMNAttack, 20 if case.small else 100),
     ]:
         ours = _in_norm(fast_minimum_norm.fmn, norm)
         _row(f"FMN, {norm}", case, norm, steps, ours, peer(steps=steps, max_stepsize=size))
@@ -104,7 +105,7 @@ def fmn(case):
 
 def universal_perturbation(case):
     """Trained on half of the images, in as many visits, and judged on the other half."""
-    half, eps, passes = len(case.images) // 2, *((0.2, 5) if case.small else (10 / 255, 2))
+    half, eps, passes = len(case.images) // 2, *((0.2, 2) if case.small else (10 / 255, 1))
     if not half:
         return
     training = case.images[:half], case.labels[:half]

@@ -163,8 +163,10 @@ def test_a_search_in_bfloat16_is_confirmed_in_float32(name, monkeypatch):
     model, images, labels = convolutional()
     exact = run(name, model, images, labels, 20, bfloat16=False)
     monkeypatch.setattr("patchwash.models.search.has_fast_bfloat16", lambda device: True)
+    types = []
+    model[2].register_forward_pre_hook(lambda _, inputs: types.append(inputs[0].dtype))
     result = run(name, model, images, labels, 20)
-    assert not torch.equal(result.images, exact.images)
+    assert types.count(torch.bfloat16) > 3  # more than it takes to try the copy out
     assert (answers(model, result.images) != labels).all()
     assert result.distance.mean() <= 1.15 * exact.distance.mean()
 
@@ -259,7 +261,6 @@ def test_distances_are_no_larger_than_foolboxs(name, peer, settings):
     ("attack", "options", "cause"),
     [
         (deepfool, {"norm": "l0"}, "unknown norm"),
-        (deepfool, {"candidates": 0}, "candidates must be at least 1"),
         (fmn, {"steps": 0}, "steps must be at least 1"),
         (carlini_wagner, {"kappa": -1}, "kappa must be at least 0"),
         (jsma, {"target": 5}, "classes 0..4"),

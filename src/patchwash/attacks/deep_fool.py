@@ -8,7 +8,7 @@ from patchwash.attacks.batch import Classes
 from patchwash.attacks.hunt import Hunt
 from patchwash.attacks.job import Options, job_for
 from patchwash.attacks.linearised import shortest_step
-from patchwash.attacks.minimum_norm import CANDIDATES, minimise
+from patchwash.attacks.minimum_norm import minimise
 from patchwash.attacks.result import Result
 from patchwash.attacks.victim import Model
 from patchwash.threats.ball import parse_norm
@@ -23,17 +23,16 @@ def deepfool(
     *,
     norm: str | float = "l2",
     steps: int = 50,
-    candidates: int = CANDIDATES,
     target: Classes | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Step towards the nearest linearised boundary until one is crossed.
 
-    Without a target, the `candidates` likeliest wrong classes compete. How steeply each one gains
-    is measured once, near the image, so that a step costs one gradient.
+    Without a target, up to nine wrong classes compete, one for every five `steps`. How steeply each
+    gains is measured once, near the image, so that a step costs one gradient.
     """
     with job_for(model, images, labels, target, **options) as job:
-        return minimise(job, parse_norm(norm), steps, _search, candidates=candidates)
+        return minimise(job, parse_norm(norm), steps, _search)
 
 
 def _search(hunt: Hunt) -> Tensor:

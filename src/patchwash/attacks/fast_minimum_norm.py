@@ -15,10 +15,10 @@ from patchwash.attacks.result import Result
 from patchwash.attacks.victim import Model
 from patchwash.threats.ball import Norm, parse_norm, per_image, size_of, unit
 
-_FIRST_STEP = {"l2": 1.5, "linf": 3, "l0": 24}  # in radii; for L0, in the range of a pixel
-_FIRST_GAMMA = {"l2": 0.2, "linf": 0.2, "l0": 0.4}
+_FIRST_STEP = {"l2": 1.5, "linf": 3, "l0": 16}  # in radii; for L0, in the range of a pixel
+_FIRST_GAMMA = {"l2": 0.2, "linf": 0.2, "l0": 0.5}
 _LAST_STEP, _LAST_GAMMA = 0.02, 0.001
-_MOMENTUM = 0.3
+_MOMENTUM = {"l2": 0.3, "linf": 0.3, "l0": 0.8}
 
 
 def fmn(
@@ -46,7 +46,7 @@ def _search(hunt: Hunt) -> Tensor:
         probe = hunt.probe(current)
         radius = _adapt(radius, _LAST_GAMMA + _FIRST_GAMMA[norm] * cosine, hunt, current, probe)
         gradient = unit(probe.gradient)
-        heading = gradient.add(heading, alpha=_MOMENTUM)
+        heading = gradient.add(heading, alpha=_MOMENTUM[norm])
         rate = _FIRST_STEP[norm] * (_LAST_STEP + cosine) * trust.after(gradient)
         if norm == "l0":
             move = heading * per_image(rate / size_of(heading, "linf").clamp_min(TINY))

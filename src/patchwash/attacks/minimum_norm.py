@@ -13,28 +13,23 @@ from patchwash.errors import check_at_least
 from patchwash.images import as_float
 from patchwash.threats.ball import Norm, per_image, size_of
 
-CANDIDATES = 9
+_CANDIDATES = 9
 _STEPS_PER_CANDIDATE = 5  # each costs a backward pass, which a short search cannot spare
 _TOLERANCE = 2e-3  # of the distance
 _RESCALINGS = 24
 
 
 def minimise(
-    job: Job,
-    norm: Norm,
-    steps: int,
-    search: Callable[[Hunt], Tensor],
-    kappa: float = 0,
-    candidates: int | None = None,
+    job: Job, norm: Norm, steps: int, search: Callable[[Hunt], Tensor], kappa: float = 0
 ) -> Result:
     """Run `search`, which returns its last iterate, on a pass of images at a time.
 
     An image that meets the goal already comes back unchanged, at distance 0. One for which nothing
     is found comes back unchanged too, but without `success` and at an infinite distance.
     """
-    check_at_least(1, steps=steps, candidates=candidates)
+    check_at_least(1, steps=steps)
     check_at_least(0, kappa=kappa)
-    candidates = candidates or min(CANDIDATES, steps // _STEPS_PER_CANDIDATE)
+    candidates = min(_CANDIDATES, steps // _STEPS_PER_CANDIDATE)
     surveys = candidates > 1 and norm != "l0" and job.batch.targets is None
     # The size of a pass depends on whether the pipeline is random, which a first search shows.
     with torch.enable_grad():  # the quick copy of the model is chosen by its gradient
