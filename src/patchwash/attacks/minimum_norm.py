@@ -32,8 +32,7 @@ def minimise(
     candidates = min(_CANDIDATES, steps // _STEPS_PER_CANDIDATE)
     surveys = candidates > 1 and norm != "l0" and job.batch.targets is None
     # The size of a pass depends on whether the pipeline is random, which a first search shows.
-    with torch.enable_grad():  # the quick copy of the model is chosen by its gradient
-        job.victim.search_logits(as_float(job.batch.images[:1]), job.through)
+    job.victim.search_logits(as_float(job.batch.images[:1]), job.through)
     parts = []
     for span in job.batch.spans(job.victim.pass_size(job.batch.images)):
         hunt = Hunt(job, job.batch[span], norm, steps, kappa)

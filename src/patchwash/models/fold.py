@@ -13,7 +13,8 @@ def fold_batch_norm(model: nn.Module) -> nn.Module:
     Tracing runs the user's code on stand-ins, so callers compare the copy with the original.
     """
     plain = copy.deepcopy(model).eval().requires_grad_(False)
-    if not any(type(module) is nn.BatchNorm2d for module in plain.modules()):
+    layers_only = all(type(m).__module__.startswith("torch.nn.") for m in plain.modules())
+    if layers_only and not any(type(m) is nn.BatchNorm2d for m in plain.modules()):
         return plain
     # A trace drops the root's hooks, and folding would drop those of the layers.
     if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in plain.modules()):
@@ -37,6 +38,8 @@ def fold_batch_norm(model: nn.Module) -> nn.Module:
             traced.add_submodule(source.target, fuse_conv_bn_eval(conv, norm))
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+    for node in graph.find_nodes(op="call_method", target="view"):
+        node.target = "reshape"  # a view cannot flatten the copy's channels-last layout
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced.eval().requires_grad_(False)

@@ -1,6 +1,13 @@
-"""What this machine computes quickly."""
+"""Where a model runs, and what that hardware computes quickly."""
+
+from itertools import chain
 
 import torch
+from torch import nn
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -76,6 +76,7 @@ def _agrees(candidate: Forward, sample: Tensor, expected: Tensor) -> bool:
     return bool(functional.cosine_similarity(gradient, expected, 0, 1e-30) > _LEAST_AGREEMENT)
 
 
+@torch.enable_grad()
 def _probe_gradient(forward: Forward, sample: Tensor) -> Tensor:
     images = sample.detach().clone().requires_grad_()
     output = forward(images)

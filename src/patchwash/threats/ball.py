@@ -8,7 +8,7 @@ from typing import Literal, cast
 import torch
 from torch import Tensor
 
-from patchwash.errors import check_at_least, check_choice
+from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.images import as_float, round_to_8_bits
 from patchwash.threats.threat import Attacked, Threat
 
@@ -16,12 +16,25 @@ Norm = Literal["linf", "l2", "l0"]
 _BISECTIONS = 12
 
 
-def parse_norm(norm: str | float, allowed: tuple[Norm, ...] = ("linf", "l2")) -> Norm:
+def parse_norm(
+    norm: str | float, allowed: tuple[Norm, ...] = ("linf", "l2"), what: str = "norm"
+) -> Norm:
     """Takes "linf", "Linf", "inf" or math.inf alike, and "l2" or 2."""
     text = f"{norm:g}" if isinstance(norm, int | float) else str(norm)
     name = "l" + text.lower().removeprefix("l").strip("_- ").replace("infinity", "inf")
-    check_choice("norm", name if name in allowed else text, allowed)
+    check_choice(what, name if name in allowed else text, allowed)
     return cast(Norm, name)
+
+
+def check_eps(eps: float, norm: Norm) -> float:
+    """Refuse a budget that can only be a slip, such as 8 for 8/255."""
+    if norm == "l0" and not (eps >= 1 and float(eps).is_integer()):
+        raise PatchwashError(f"an L0 budget is a whole number of pixels, not {eps:g}")
+    if not 0 < eps < math.inf:
+        raise PatchwashError(f"eps must be above 0 and finite, not {eps:g}")
+    if norm == "linf" and eps > 1:
+        raise PatchwashError(f"images lie in [0, 1]: write eps as {eps:g}/255, not {eps:g}")
+    return eps
 
 
 def usual_eps(norm: Norm, shape: Sequence[int]) -> float:

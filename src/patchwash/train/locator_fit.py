@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
@@ -15,6 +15,7 @@ from patchwash.clean.locator_net import CELL, LocatorNet
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.mining import mine_hard_negatives
+from patchwash.train.muon import optimizers_for
 from patchwash.train.photos import to_tensor
 from patchwash.train.scenes import Scenes
 from patchwash.train.spreaders import Spreaders
@@ -38,8 +39,8 @@ def fit(
     stem = net.stem[0]
     parametrize.register_parametrization(stem, "weight", _FavourDetail())
     net.train().to(memory_format=torch.channels_last)
-    optimizers = _Optimizers(net)
-    checkpoint = Checkpoint(output, recipe, net, optimizers.both)
+    optimizers = optimizers_for(list(net.parameters()))
+    checkpoint = Checkpoint(output, recipe, net, optimizers)
     fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
     spreaders = Spreaders(scenes)
     recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=_ECHO_DELAY)
@@ -66,41 +67,21 @@ def fit(
         if spreading:  # they are to spread, not to hide
             logits = logits.where(functional.max_pool2d(inside, CELL) == 0, logits.detach())
         loss = _loss(logits, masks)
-        optimizers.step(loss, learning_rate * min((step + 1) / 100, 1, (1 - step / steps) / 0.8))
+        schedule = min((step + 1) / 100, 1, (1 - step / steps) / 0.8)
+        _step(net, optimizers, loss, learning_rate * schedule)
         spreaders.climb()
         on_step(step + 1, float(loss.detach()))
     parametrize.remove_parametrizations(stem, "weight")
     return checkpoint
 
 
-class _Optimizers:
-    """Muon for the inner convolutions, where it needs far fewer steps, and Adam for the rest."""
-
-    def __init__(self, net: nn.Module) -> None:
-        self.net = net
-        self.inner = [p for p in net.parameters() if p.ndim > 1 and min(p.shape[:2]) > 4]
-        self.matrices = [_as_matrix(p.detach()) for p in self.inner]
-        rest = [p for p in net.parameters() if all(p is not each for each in self.inner)]
-        self.both: list[torch.optim.Optimizer] = [
-            torch.optim.Muon(self.matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.Adam(rest, betas=(0.9, 0.99), foreach=True),
-        ]
-
-    def step(self, loss: Tensor, learning_rate: float) -> None:
-        self.net.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.net.parameters(), 1, foreach=True)
-        for matrix, weight in zip(self.matrices, self.inner, strict=True):
-            assert weight.grad is not None
-            matrix.grad = _as_matrix(weight.grad)
-        for optimizer in self.both:
-            optimizer.param_groups[0]["lr"] = learning_rate
-            optimizer.step()
-
-
-def _as_matrix(weight: Tensor) -> Tensor:
-    """A view of a channels-last kernel, since Muon takes only matrices."""
-    return weight.permute(0, 2, 3, 1).view(len(weight), -1)
+def _step(net: nn.Module, optimizers: list[optim.Optimizer], loss: Tensor, rate: float) -> None:
+    net.zero_grad()
+    loss.backward()
+    nn.utils.clip_grad_norm_(net.parameters(), 1, foreach=True)
+    for optimizer in optimizers:
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
 
 
 class _FavourDetail(nn.Module):

@@ -1,4 +1,4 @@
-"""The optimisers of `fit`."""
+"""The optimisers of our training loops."""
 
 import math
 from collections.abc import Sequence
