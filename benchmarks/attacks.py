@@ -47,6 +47,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     header(*COLUMNS)
     for case in cases(arguments):
+        case.warm_up()
         for family in arguments.family or FAMILIES:
             for rows in importlib.import_module(f"attacks_{family}").ROWS:
                 if not arguments.attack or rows.__name__ in arguments.attack:

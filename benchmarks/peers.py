@@ -11,6 +11,8 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from common import row
 
+import patchwash as pw
+
 _SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the peers' budget
 _ROUNDING = 1 + 1e-4
 COLUMNS = (
@@ -55,6 +57,13 @@ class Case:
         loss = torch.nn.CrossEntropyLoss()
         shape = self.images.shape[1:]
         return PyTorchClassifier(self.model, loss, shape, classes, clip_values=(0, 1))
+
+    def warm_up(self):
+        """Lazy imports and kernel set-up belong to no attack."""
+        given = self.images[:1], self.labels[:1]
+        pw.attacks.fgsm(self.model, *given, eps=0.1)
+        foolbox.attacks.FGSM()(self.foolbox, *given, epsilons=0.1)
+        self.art.loss_gradient(*(each.numpy() for each in given))
 
     def measure(self, attack, norm, eps, target):
         """Accuracy left in percent within `eps` or, without one, the median distance; seconds."""

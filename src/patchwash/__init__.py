@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from patchwash import attacks, certify, train
+    from patchwash import attacks, certify, flag, train
     from patchwash.audit.run import run_audit
     from patchwash.clean.cleaner import Cleaner
     from patchwash.errors import PatchwashError
@@ -16,6 +16,7 @@ __all__ = [
     "PatchwashError",
     "attacks",
     "certify",
+    "flag",
     "load_classifier",
     "run_audit",
     "train",

@@ -47,9 +47,68 @@ def eot_image(model, images, labels, budget=1, **options):
     return pw.attacks.eot_image(model, images, labels, eps=EPS * budget, **options)
 
 
-BY_GRADIENT = [lavan, lavan_through_a_camera, universal_patch, eot_image]
-every_attack = pytest.mark.parametrize("attack", [*BY_GRADIENT, patch_search, paste_patch])
-every_gradient_attack = pytest.mark.parametrize("attack", BY_GRADIENT)
+def whole_image(name, size=None, **fixed):
+    """`size` is the budget's keyword and value, if the attack has one."""
+
+    def attack(model, images, labels, budget=1, **options):
+        if name == "least_likely" and options.pop("target", None) is not None:
+            pytest.skip("it chooses its own target")
+        if name == "transfer":
+            options["source"] = SOURCES[images.shape[1] == 1]
+        options |= {size[0]: size[1] * budget} if size else {}
+        return getattr(pw.attacks, name)(model, images, labels, **fixed | options)
+
+    attack.__name__ = "-".join([name, *(v for v in fixed.values() if isinstance(v, str))])
+    attack.norm, attack.size = fixed.get("norm", "l0" if name == "one_pixel" else "linf"), size
+    return attack
+
+
+LINF, L2 = ("eps", EPS), ("eps", 4 * EPS)
+FROM_THE_IMAGE = [
+    whole_image("fgsm", LINF),
+    whole_image("bim", L2, norm="l2", steps=5),
+    whole_image("least_likely", LINF, steps=5),
+]
+FROM_NOISE = [
+    whole_image("pgd", LINF, steps=5, restarts=2),
+    whole_image("pgd", L2, norm="l2", steps=5),
+    whole_image("apgd", LINF, steps=6),
+    whole_image("apgd", L2, norm="l2", loss="dlr", steps=6),
+    whole_image("universal_perturbation", LINF, steps=6, batch_size=4),
+]
+SMALLEST = [
+    whole_image("lbfgs", steps=10),
+    whole_image("jsma", steps=10),
+    whole_image("deepfool", steps=10),
+    *(
+        whole_image(name, norm=norm, steps=10)
+        for name in ("fmn", "carlini_wagner")
+        for norm in ("l2", "linf", "l0")
+    ),
+]
+BY_SCORES = [
+    whole_image("square", LINF, queries=30),
+    whole_image("square", L2, norm="l2", queries=30),
+    whole_image("spsa", LINF, queries=30),
+    whole_image("bandits", LINF, queries=30),
+    whole_image("one_pixel", ("pixels", 2), queries=30),
+]
+BY_LABELS = [
+    whole_image("substitute", LINF, queries=4, steps=3),
+    whole_image("transfer", LINF, steps=3),
+]
+ZOO, BOUNDARY = whole_image("zoo", queries=30), whole_image("boundary", queries=30)
+IN_A_BALL = [*FROM_THE_IMAGE, *FROM_NOISE, *BY_SCORES, *BY_LABELS]
+PHYSICAL = [lavan, lavan_through_a_camera, universal_patch, eot_image, patch_search, paste_patch]
+ALL = [*PHYSICAL, *IN_A_BALL, *SMALLEST, ZOO, BOUNDARY]
+every_attack = pytest.mark.parametrize("attack", ALL)
+every_gradient_attack = pytest.mark.parametrize(
+    "attack", [*PHYSICAL[:4], *FROM_THE_IMAGE, *FROM_NOISE, *SMALLEST]
+)
+
+
+def every_attack_but(*others):
+    return pytest.mark.parametrize("attack", [each for each in ALL if each not in others])
 
 
 def make_case(channels=3, size=(16, 16), classes=4, count=6):
@@ -64,12 +123,17 @@ def make_case(channels=3, size=(16, 16), classes=4, count=6):
         nn.Linear(96, classes),
     )
     images = torch.randint(256, (count, channels, *size)) / 255
+    with torch.no_grad():  # or every image would get the same class
+        model[-1].bias -= copy.deepcopy(model).eval()(images).mean(0)
     return model, images, answers(model, images)
 
 
 def answers(model, images):
     with torch.no_grad():
         return copy.deepcopy(model).eval()(images).argmax(1)
+
+
+SOURCES = make_case()[0], make_case(channels=1, classes=2)[0]
 
 
 def snapshot(model):
@@ -127,7 +191,24 @@ def test_the_result_is_inside_its_budget(attack):
         assert result.distance.tolist() == [SIDE * SIDE / 256] * len(images)
 
 
-@every_attack
+@pytest.mark.parametrize("attack", IN_A_BALL)
+@pytest.mark.parametrize("eight_bit", [False, True])
+def test_the_result_is_inside_its_ball(attack, eight_bit):
+    model, images, labels = make_case()
+    result = attack(model, images, labels, eight_bit=eight_bit)
+    change = result.images - images
+    sizes = {
+        "linf": change.abs().amax((1, 2, 3)),
+        "l2": change.flatten(1).norm(dim=1),
+        "l0": change.any(1).sum((1, 2)).float(),
+    }[attack.norm]
+    assert 0 <= result.images.min() <= result.images.max() <= 1
+    assert 0 < sizes.max() <= attack.size[1]
+    assert torch.allclose(result.distance, sizes)
+    assert not eight_bit or torch.equal(result.images, (result.images * 255).round() / 255)
+
+
+@every_attack_but(*SMALLEST, ZOO, BOUNDARY)
 def test_a_budget_of_zero_changes_nothing(attack):
     model, images, labels = make_case()
     result = attack(model, images, labels, budget=0)
@@ -153,7 +234,7 @@ def test_a_seed_fixes_the_result(attack):
     model, images, labels = make_case()
     first, again, other = (attack(model, images, labels, seed=seed).images for seed in (1, 1, 2))
     assert torch.equal(first, again)
-    assert not torch.equal(first, other)
+    assert torch.equal(first, other) == (attack in [*FROM_THE_IMAGE, *SMALLEST])
 
 
 @every_attack
@@ -203,6 +284,7 @@ def test_other_loss_terms_do_not_cover_for_a_useless_gradient(term):
 @every_attack
 def test_a_model_that_works_in_place_changes_nothing(attack):
     model, images, labels = make_case()
+    model[0].bias.data += 0.5 * model[0].weight.sum((1, 2, 3))
     in_place, plain = Before(lambda x: x.sub_(0.5), model), Before(lambda x: x - 0.5, model)
     assert torch.equal(
         attack(in_place, images, labels).images, attack(plain, images, labels).images
@@ -217,7 +299,7 @@ def test_nan_answers_are_neither_success_nor_robustness(attack):
     assert not error.value.result.success.any()
 
 
-@every_attack
+@every_attack_but(*BY_LABELS, BOUNDARY)
 def test_probabilities_are_reported_and_attacked_all_the_same(attack):
     model, images, labels = make_case()
     expected = attack(model, images, labels).success
@@ -255,6 +337,33 @@ def test_the_known_optimum_of_a_linear_model_is_reached_and_not_passed(attack, o
 
     model, images, labels = linear_case(lambda weight: share * best(weight))
     assert attack(model, images, labels, pose=STILL, **options).success.item() == (share < 1)
+
+
+@pytest.mark.parametrize("name", ["fgsm", "bim", "least_likely", "pgd", "apgd"])
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
+@pytest.mark.parametrize("share", [0.99, 1.01])
+def test_a_ball_is_searched_to_its_linear_optimum(name, norm, dual, share):
+    model, images, labels = linear_case(lambda weight: share * EPS * weight.norm(dual))
+    result = getattr(pw.attacks, name)(model, images, labels, eps=EPS, norm=norm)
+    assert result.success.item() == (share < 1)
+
+
+@pytest.mark.parametrize("attack", [*FROM_THE_IMAGE, *FROM_NOISE, *SMALLEST])
+def test_bpda_and_eot_get_through_a_defence(attack):
+    class Blocking(nn.Module):
+        def forward(self, images):
+            return (images * 255).round() / 255
+
+    class Noisy(nn.Module):
+        """The answer is steady, but one draw's gradient is mostly noise."""
+
+        def forward(self, images):
+            return images + 4 * torch.randn_like(images) * (images - images.detach())
+
+    model, images, labels = linear_case(lambda weight: 0.3 * weight.norm())
+    images, labels = images.expand(4, -1, -1, -1), labels.expand(4)
+    assert attack(model, images, labels, defense=Blocking()).success.all()
+    assert attack(nn.Sequential(Noisy(), model), images, labels, eot_samples=64).success.all()
 
 
 def test_an_images_chances_do_not_depend_on_its_batch():

@@ -18,4 +18,4 @@ def task():
 def short_preset(monkeypatch):
     from patchwash.audit.presets import PRESETS, Preset
 
-    monkeypatch.setitem(PRESETS, "quick", Preset(100, 12, 10, 60, 6, thorough=False))
+    monkeypatch.setitem(PRESETS, "quick", Preset(100, 12, 10, 60, 6, False, 3, 60))

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from patchwash.audit.presets import PRESETS, Preset
+from patchwash.cli.attack_table import ATTACKS, MINIMUM_NORM
 from patchwash.data.patch_file import load_patch
 
 MODEL = """
@@ -26,7 +27,7 @@ def make():
 @pytest.fixture
 def setup(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(PRESETS, "quick", Preset(100, 12, 10, 60, 4, thorough=False))
+    monkeypatch.setitem(PRESETS, "quick", Preset(100, 12, 10, 60, 4, False, 2, 60))
     (tmp_path / "net.py").write_text(MODEL)
     model = runpy.run_path("net.py")["make"]()
     for number, pixels in enumerate(np.random.default_rng(0).integers(112, 144, (20, 16, 16, 3))):
@@ -64,6 +65,46 @@ def test_results_describe_the_saved_images(cli, setup, tmp_path, arguments):
         assert row["success"] == (found != row["label"] if target is None else found == target)
 
 
+@pytest.mark.parametrize("method", list(ATTACKS)[5:])
+@pytest.mark.parametrize("target", [None, 1])
+def test_saved_images_keep_the_budget_and_fool_the_model(cli, setup, tmp_path, method, target):
+    settings = {"eps": "8/255", "steps": 10, "queries": 200, "pixels": 4, "source": "net.py:make"}
+    arguments = [f"--{name}={settings[name]}" for name in ATTACKS[method] if name in settings]
+    arguments += ["--target=bee"] if target and method != "least-likely" else []
+    assert cli("attack", method, *arguments, *COMMON).status == 0
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    rows, target = results["images"], results["recipe"]["target"]
+    assert any(row["success"] and row["distance"] for row in rows)
+    for row in rows:
+        saved = np.array(Image.open(tmp_path / "out/images" / row["file"]), int)
+        change = saved - np.array(Image.open(tmp_path / "data" / row["source"]))
+        found = answer(setup, saved)
+        assert row["success"] == (found != row["label"] if target is None else found == target)
+        if "eps" in ATTACKS[method]:
+            assert np.abs(change).max() == round(row["distance"] * 255) <= 8
+        if method in MINIMUM_NORM:
+            assert row["success"] == (row["distance"] is not None)
+        if "queries" in ATTACKS[method]:
+            assert row["queries"] <= 200
+
+
+def test_a_refused_run_keeps_the_earlier_results(cli, setup, tmp_path):
+    assert cli("attack", "fgsm", *COMMON).status == 0
+    assert cli("attack", "apgd", "--loss", "odd", *COMMON, "--overwrite").status == 1
+    assert len(list(tmp_path.glob("out/images/*.png"))) == 20
+
+
+def test_layers_are_audited_apart_and_together(cli, setup, tmp_path):
+    train = ("train", "adversarial", "--data", "data", "--epochs", 1, "-o", "hard.safetensors")
+    assert cli(*train, "--eps", "1/255").status == 0
+    layers = ["tvr", "hard.safetensors", "tvr+hard.safetensors"]
+    assert cli("audit", *COMMON, "--defense", ",".join(layers), "--limit", 6).status == 0
+    defenses = json.loads((tmp_path / "out/report.json").read_text())["defenses"]
+    assert list(defenses) == ["none", *layers]
+    cleans = [each["clean_untouched"] is not None for each in defenses.values()]
+    assert cleans == [False, True, False, True]
+
+
 def test_a_patch_keeps_its_shape_and_recipe_and_prints_at_its_size(cli, setup, tmp_path):
     options = ("--patch-size", 12, "--shape", "round", "--target", 2, "--print-size", 50.8)
     result = cli("attack", "universal-patch", *options, "--steps", 5, *COMMON)
@@ -86,6 +127,12 @@ def test_a_patch_keeps_its_shape_and_recipe_and_prints_at_its_size(cli, setup, t
         (("attack", "lavan", "--patch-size", 4, "--target", 9), "classes 0..2"),
         (("attack", "lavan", "--patch-size", 4, "--stealth", 1), "needs a defence"),
         (("attack", "paste"), "needs --patch"),
+        (("attack", "transfer"), "needs --source"),
+        (("attack", "pgd", "--eps", 8), "8/255"),
+        (("attack", "pgd", "--eps", 0.001), "8-bit"),
+        (("attack", "pgd", "--norm", "l0"), "unknown norm"),
+        (("attack", "least-likely", "--target", 1), "its own target"),
+        (("audit", "--eps", 0.1), "setting of the threats"),
         (("audit", "--defense", "magic"), "unknown defence"),
         (("audit", "--target", "dog"), "not one of the model's"),
         (("audit", "--patches", "nowhere"), "nowhere"),
@@ -126,3 +173,6 @@ def test_an_onnx_file_is_audited_as_a_black_box(cli, setup, tmp_path):
     bare = json.loads((tmp_path / "out/report.json").read_text())["defenses"]["none"]
     assert bare["attacks"]["random search"]["tried"] == 20
     assert bare["worst_case_accuracy"]["value"] < 0.2
+    assert cli("audit", *options[:-2], "--threat", "linf", "--overwrite").status == 0
+    bare = json.loads((tmp_path / "out/report.json").read_text())["defenses"]["none"]
+    assert bare["attacks"]["Square"]["broken"] == 20

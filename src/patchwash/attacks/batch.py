@@ -67,6 +67,11 @@ def pass_size(images: Tensor) -> int:
     return max(1, pixels // images.shape[2:].numel())
 
 
+def chunk_size(image: Tensor, least: int) -> int:
+    """How many such images to read from a data set at once: small ones would idle the model."""
+    return max(least, _PIXELS_PER_THREAD // image[0].numel())
+
+
 def _as_classes(name: str, values: Classes, images: Tensor) -> Tensor:
     classes = torch.as_tensor(values, device=images.device)
     if classes.is_floating_point() or classes.shape not in ((), (len(images),)):

@@ -1,61 +1,69 @@
 """Attack a labelled data set a chunk at a time, and save what comes out."""
 
 import json
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from patchwash.attacks.batch import read_batch
-from patchwash.attacks.recipe import PatchRecipe
+from patchwash.attacks.batch import chunk_size, read_batch
 from patchwash.attacks.result import GradientError, PatchResult, Result
-from patchwash.attacks.trained_patch import train_universal
 from patchwash.attacks.victim import Victim, judge_logits
 from patchwash.data.atomic import atomic_path, write_atomically
 from patchwash.data.labelled import LabelledImages
 from patchwash.data.patch_file import save_patch, save_printable
-from patchwash.errors import PatchwashError
 from patchwash.images import round_to_8_bits, to_picture
-from patchwash.threats.patches import Patches
 
 FORMAT_VERSION = 1
-_CHUNK = 16
-_CPU = torch.device("cpu")
-Progress = Callable[[float, float, str], None]
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Run:
+    victim: Victim
+    output: Path
+    recipe: dict[str, Any]  #: stored with the results; it has the "target" and the "seed"
+    earlier: list[Path]  #: the files of a run that this one replaces
+    print_size: float | None
+    on_progress: Callable[[float, float, str], None]
+
+    def make_room(self) -> None:
+        """Called once there is something to write, so that a refused run loses nothing."""
+        while self.earlier:
+            self.earlier.pop().unlink()
 
 
 def attack_files(
-    attack: Callable[..., Result],
-    victim: Victim,
-    data: LabelledImages,
-    output: Path,
-    recipe: dict[str, Any],
-    on_progress: Progress,
-    print_size: float | None = None,
-    keep_patches: bool = True,
+    attack: Callable[..., Result], run: Run, data: LabelledImages, keep_patches: bool
 ) -> list[dict[str, Any]]:
     """Write images/ with its labels.csv, each image's patch, and results.json; return its rows."""
+    victim, output, recipe = run.victim, run.output, run.recipe
+    aim = {} if recipe["target"] is None else {"target": recipe["target"]}
+    size = chunk_size(data[0][0], 16)
     rows: list[dict[str, Any]] = []
-    for first in range(0, len(data), _CHUNK):
-        batch = read_batch(data, range(len(data))[first : first + _CHUNK], _CPU, recipe["target"])
+    for first in range(0, len(data), size):
+        batch = read_batch(data, range(len(data))[first : first + size], CPU, recipe["target"])
         seed = recipe["seed"] + first
         try:
-            result = attack(victim, batch.images, batch.labels, target=recipe["target"], seed=seed)
+            result = attack(victim, batch.images, batch.labels, seed=seed, **aim)
         except GradientError as error:
             result = error.result
+        run.make_room()
         saved = round_to_8_bits(result.images)
-        with victim.session(seed, _CPU):
+        with victim.session(seed, CPU):
             before, logits = victim.logits(batch.images)[0].argmax(1), victim.logits(saved)
         after, success = logits[0].argmax(1), judge_logits(logits, saved, batch)[1]
         for row in range(len(batch)):
-            stem = f"{first + row:05d}"
+            stem, distance = f"{first + row:05d}", float(result.distance[row])
             with atomic_path(output / "images" / f"{stem}.png") as partial:
                 to_picture(saved[row]).save(partial, "PNG", compress_level=1)
             if isinstance(result, PatchResult) and keep_patches:
                 path = output / "patches" / f"{stem}.png"
-                save_patches(path, result.patch[row], result.outline, recipe, print_size)
+                save_patches(path, result.patch[row], result.outline, recipe, run.print_size)
             rows.append(
                 {
                     "file": f"{stem}.png",
@@ -65,50 +73,16 @@ def attack_files(
                     "prediction": int(after[row]),
                     "success": bool(success[row]),
                     "inconclusive": bool(result.inconclusive[row]),
-                    "distance": float(result.distance[row]),
+                    "distance": distance if math.isfinite(distance) else None,
                     "queries": int(result.queries[row]),
                 }
             )
-        on_progress(len(rows), len(data), "Attacking")
+        run.on_progress(len(rows), len(data), "Attacking")
     table = "file,label\n" + "".join(f"{row['file']},{row['label']}\n" for row in rows)
     write_atomically(output / "images" / "labels.csv", table.encode())
     results = {"format_version": FORMAT_VERSION, "recipe": recipe, "images": rows}
     write_atomically(output / "results.json", json.dumps(results, indent=1).encode())
     return rows
-
-
-def train_on_most(
-    victim: Victim,
-    data: LabelledImages,
-    recipe: PatchRecipe,
-    *,
-    target: int | None,
-    steps: int,
-    batch_size: int,
-    seed: int,
-    on_progress: Progress,
-) -> tuple[Patches, Tensor, LabelledImages]:
-    """Train a universal patch on four fifths of the data; return it with the other fifth."""
-    if len(data) < 2:
-        raise PatchwashError("a universal patch needs two images: one to train on, one to score")
-    held_out = max(1, len(data) // 5)
-    with victim.session(seed, _CPU) as generator:
-        threat, found = train_universal(
-            victim,
-            recipe,
-            lambda rows: read_batch(data, rows + held_out, _CPU, target),
-            len(data) - held_out,
-            steps,
-            batch_size,
-            generator,
-            lambda step: on_progress(step, steps, "Training"),
-        )
-    if found.blind:
-        raise PatchwashError(
-            "the gradient was missing, zero or NaN, so no patch could be trained: "
-            "pass the blocking step as --defense (for BPDA), or use the attack patch-search"
-        )
-    return threat, found.parameters[0], data.first(held_out)
 
 
 def save_patches(

@@ -38,6 +38,6 @@ class GradientError(PatchwashError):
         super().__init__(
             f"the gradient was missing, zero or NaN on {int(result.inconclusive.sum())} of "
             f"{len(result.inconclusive)} images, so their survival is no sign of robustness: "
-            "pass the blocking step as the defence (for BPDA), or use the attack patch_search"
+            "pass the blocking step as the defence (for BPDA), or use square or patch_search"
         )
         self.result = result

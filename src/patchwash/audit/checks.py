@@ -10,7 +10,6 @@ from patchwash.attacks.batch import Batch
 from patchwash.attacks.victim import Victim, judge_logits
 from patchwash.audit.suite import Family
 from patchwash.audit.trials import Trials
-from patchwash.certify import PatchCleanser
 
 _SMALL_CHANGE = 0.05  # of accuracy
 _PROBE_STEP = 1 / 255
@@ -94,11 +93,11 @@ def _rises_with_budget(trials: Trials) -> Finding:
     curve = _budget_curve(trials)
     if not curve:
         return None, "needs gradients and images to attack"
-    # Patches land at random, which costs an image now and then.
-    ok = all(
-        after >= before - max(1, tried // 8) for (before, tried), (after, _) in pairwise(curve)
-    )
-    return ok, f"growing patches broke {', '.join(str(won) for won, _ in curve)} of {curve[0][1]}"
+    tried = curve[0][1]
+    wins = [won for won, among in curve if among == tried]
+    # Attacks start at random, which costs an image now and then.
+    ok = all(after >= before - max(1, tried // 8) for before, after in pairwise(wins))
+    return ok, f"growing budgets broke {', '.join(map(str, wins))} of {tried}"
 
 
 def _total_without_limit(trials: Trials) -> Finding:
@@ -137,19 +136,18 @@ def _gradients_exist(trials: Trials) -> Finding:
 
 
 def _certificates_hold(trials: Trials) -> Finding:
-    defense = trials.defense.module
-    if not isinstance(defense, PatchCleanser) or not trials.certified:
+    if not trials.certified:
         return None, "this defence gives no certificate"
     covered = [
         trial
         for trial in trials.by_name.values()
-        if trial.attack.reach is not None and trial.attack.reach <= defense.patch_size
+        if trial.attack.reach is not None and trial.attack.reach <= trials.certified_reach
     ]
     broken = {
         r.image for t in covered for r in t.records if not r.correct and trials.certified[r.image]
     }
     detail = (
         f"{len(broken)} of {sum(trials.certified)} certified images fell to the "
-        f"{len(covered)} attacks that fit one {defense.patch_size} px square"
+        f"{len(covered)} attacks that the certificate covers"
     )
     return not broken, detail

@@ -12,6 +12,7 @@ from patchwash.clean.choices import METHODS
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.isolation import isolated
+from patchwash.models.load import load_classifier
 from patchwash.models.search import in_own_precision
 from patchwash.models.user_code import load_attribute
 
@@ -68,9 +69,15 @@ def defense_by_name(name: str, *also: str) -> nn.Module | None:
 
 
 def _by_name(name: str, model: nn.Module, side: int, device: torch.device) -> nn.Module | None:
+    first, _, rest = name.partition("+")
+    if rest and first.lower() in METHODS:
+        layers = (_by_name(each, model, side, device) for each in (first, rest))
+        return nn.Sequential(*(layer for layer in layers if layer is not None))
+    if name.lower().endswith(".safetensors"):
+        return load_classifier(name).to(device)
     if name.lower().replace("-", "").replace("_", "") == "patchcleanser":
         return PatchCleanser(model, side)
-    module = defense_by_name(name, "patchcleanser")
+    module = defense_by_name(name, "patchcleanser", "FILE.safetensors")
     return None if module is None else module.to(device)
 
 

@@ -11,10 +11,17 @@ class Preset:
     queries: int  #: of the search without gradients
     probes: int  #: images given to each sanity check
     thorough: bool  #: every attack gets every image and all the steps, every patch its own row
+    targets: int = 9  #: classes that targeted APGD aims at
+    norm_queries: int = 5000  #: of the search without gradients within a norm
+
+    @property
+    def studied(self) -> int:
+        """Images for a norm's curve, and for the costlier studies."""
+        return 4 * self.probes
 
 
 PRESETS = {
-    "quick": Preset(100, steps=30, universal_steps=120, queries=80, probes=8, thorough=False),
-    "standard": Preset(500, steps=100, universal_steps=800, queries=1000, probes=32, thorough=True),
-    "paper": Preset(None, steps=300, universal_steps=3000, queries=5000, probes=100, thorough=True),
+    "quick": Preset(100, 30, 120, 80, 8, thorough=False, targets=3, norm_queries=500),
+    "standard": Preset(500, 100, 800, 1000, 32, thorough=True),
+    "paper": Preset(None, 300, 3000, 5000, 100, thorough=True),
 }

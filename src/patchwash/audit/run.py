@@ -4,27 +4,32 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
+from typing import Any, Unpack
 
 import torch
 from torch import nn
 
 from patchwash.attacks.batch import Batch, read_batch
-from patchwash.audit.campaign import MOST_TRAINING_IMAGES, Campaign
+from patchwash.audit.campaign import Campaign
 from patchwash.audit.defenses import Defenses, prepare_defenses
 from patchwash.audit.journal import Journal
+from patchwash.audit.norm_campaign import NormCampaign
+from patchwash.audit.patch_campaign import MOST_TRAINING_IMAGES, PatchCampaign
 from patchwash.audit.presets import PRESETS
 from patchwash.audit.report import Report
+from patchwash.audit.studies import Extras, run_with_studies
 from patchwash.audit.summary import summarise
 from patchwash.audit.trials import Trials
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.data.digest import digest
-from patchwash.data.patch_file import load_patches
-from patchwash.errors import check_at_least, check_choice
+from patchwash.data.patch_file import StoredPatch, load_patches
+from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.classifier import find_classifier
 from patchwash.models.fit import Data, class_names_of, load_data_for
+from patchwash.models.hardware import device_of
 from patchwash.scene.pose import imagenet_patch_pose
+from patchwash.threats.ball import check_eps, parse_norm, usual_eps
 
 
 def run_audit(
@@ -33,6 +38,8 @@ def run_audit(
     defenses: Defenses | None = None,
     preset: str = "quick",
     *,
+    threat: str = "patch",
+    eps: float | None = None,
     patches: str | os.PathLike[str] | None = None,
     patch_count: int = 1,
     patch_size: int | None = None,
@@ -43,68 +50,77 @@ def run_audit(
     seed: int = 0,
     output: str | os.PathLike[str] | None = None,
     on_progress: Callable[[float, float, str], None] | None = None,
+    **extras: Unpack[Extras],
 ) -> Report:
-    """Measure how patches hurt `model`, with no defence and with each of `defenses`.
+    """Measure how a threat hurts `model`, with no defence and with each of `defenses`.
 
     With `output`, the report is saved in that folder, and a stopped run resumes from there.
     See docs/audit.md for the settings.
     """
     check_choice("preset", preset, PRESETS)
-    check_at_least(1, patch_count=patch_count, top_k=top_k)
-    check_at_least(1, patch_size=patch_size, limit=limit)
+    check_at_least(1, patch_count=patch_count, top_k=top_k, patch_size=patch_size, limit=limit)
+    for name in extras:
+        check_choice("option", name, Extras.__annotations__)
+    norm = None
+    if threat.lower() in ("patch", "patches"):
+        _refuse("the threats linf, l2 and l0", eps=eps, **extras)
+    else:
+        norm = parse_norm(threat, ("linf", "l2", "l0"), "threat (or patch)")
+        _refuse("the threat patch", patches=patches, patch_size=patch_size, target=target)
+        _refuse("the threat patch", patch_count=patch_count > 1, already_attacked=already_attacked)
     ready_made = load_patches(Path(patches)) if patches else []
     limit = limit or PRESETS[preset].images
     images = load_data_for(
         model, data, limit and limit + MOST_TRAINING_IMAGES, check_accuracy=not already_attacked
     )
-    device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+    device = device_of(model)
     sample = read_batch(images, [0], device)
     shape = sample.images.shape[1:]
     side = patch_size or max(1, round(min(shape[1:]) * 50 / 224))
     certified_side = min(imagenet_patch_pose().reach((side, side)), *shape[1:])
     if defenses is None:
-        defenses = {DEFAULT_METHOD: DEFAULT_METHOD}
+        defenses = {} if norm else {DEFAULT_METHOD: DEFAULT_METHOD}
     prepared = prepare_defenses(model, defenses, sample.images, certified_side)
     with prepared[0].victim.session(seed, device):
         classes = prepared[0].victim.logits(sample.images).shape[2]
     Batch.checked(sample.images, sample.labels, target).check_classes(classes)
-    for index, patch in enumerate(ready_made):
-        if (patch.target or 0) >= classes:
-            warnings.warn(
-                f"the model has no class {patch.target}, so {patch.name} has no target",
-                stacklevel=2,
-            )
-            ready_made[index] = replace(patch, recipe={})
-    if target is None and not already_attacked:
-        target = _rare_class(images.labels, classes, seed)
+
     classifier = find_classifier(model)
-    audit = Campaign(
-        images=images,
-        count=min(len(images), limit or len(images)),
-        device=device,
-        preset=PRESETS[preset],
-        side=side,
-        copies=patch_count,
-        target=target,
-        seed=seed,
-        differentiable=classifier.differentiable if classifier else True,
-        report_progress=on_progress or (lambda *_: None),
-    )
+    common: dict[str, Any] = {
+        "images": images,
+        "count": min(len(images), limit or len(images)),
+        "device": device,
+        "preset": PRESETS[preset],
+        "seed": seed,
+        "differentiable": classifier.differentiable if classifier else True,
+        "report_progress": on_progress or (lambda *_: None),
+    }
+    campaign: Campaign
+    if norm:
+        eps = usual_eps(norm, shape) if eps is None else check_eps(eps, norm)
+        campaign = NormCampaign(**common, norm=norm, eps=eps)
+    else:
+        if target is None and not already_attacked:
+            target = _rare_class(images.labels, classes, seed)
+        campaign = PatchCampaign(
+            **common,
+            side=side,
+            copies=patch_count,
+            target=target,
+            ready_made=[_within_classes(patch, classes) for patch in ready_made],
+            already_attacked=already_attacked,
+        )
     settings = {
         "model": classifier.name if classifier else type(model).__name__,
         "data": str(data) if isinstance(data, str | os.PathLike) else type(data).__name__,
-        "images": audit.count,
+        "images": campaign.count,
         "image_shape": list(shape),
-        "preset": {"name": preset, **asdict(audit.preset)},
-        "patch_size": side,
-        "patch_count": patch_count,
-        "patches": [patch.name for patch in ready_made],
-        "target": target,
+        "preset": {"name": preset, **asdict(campaign.preset)},
         "top_k": min(top_k, classes - 1),
         "seed": seed,
-        "differentiable": audit.differentiable,
+        "differentiable": campaign.differentiable,
         "already_attacked": already_attacked,
-        "training_images": [] if already_attacked else [images.names[i] for i in audit.training],
+        **campaign.settings(),
     }
     folder = Path(output) if output else None
     journal = Journal(folder)
@@ -112,21 +128,37 @@ def run_audit(
     everything = [
         Trials(
             each,
-            digest(shared, each.name, each.module, audit.behaviour(each.victim)),
+            digest(shared, each.name, each.module, campaign.behaviour(each.victim)),
             journal,
             seed,
         )
         for each in prepared
     ]
-    if already_attacked:
-        audit.score_as_given(everything)
+    studies = {}
+    if isinstance(campaign, NormCampaign):
+        studies = run_with_studies(campaign, model, everything, extras)
     else:
-        audit.attack(everything, ready_made)
-    report = Report(summarise(settings, everything, images, class_names_of(model)))
+        campaign.run(everything)
+    report = Report(summarise(settings, everything, studies, images, class_names_of(model)))
     if folder:
         report.save(folder)
     journal.discard()
     return report
+
+
+def _refuse(owner: str, **settings: Any) -> None:
+    for name, value in settings.items():
+        if value is not None and value is not False:
+            raise PatchwashError(f"{name} is a setting of {owner}")
+
+
+def _within_classes(patch: StoredPatch, classes: int) -> StoredPatch:
+    if (patch.target or 0) < classes:
+        return patch
+    warnings.warn(
+        f"the model has no class {patch.target}, so {patch.name} has no target", stacklevel=3
+    )
+    return replace(patch, recipe={})
 
 
 def _rare_class(labels: list[int], classes: int, seed: int) -> int:

@@ -21,17 +21,17 @@ from patchwash.threats.ball import Ball
 
 Family = Literal[
     "clean",
-    "control",  # a random patch
+    "control",  # a random change
     "transfer",  # a patch made without knowing the defence
     "aware",  # one patch for all images, made against the defence
-    "white-box",  # a patch for each image, by gradients
+    "white-box",  # for each image, by gradients
     "black-box",  # likewise, by scores alone
     "longer",  # white-box with more steps
     "budget",  # other sizes: for the curve only, not for the worst case
 ]
 
 STEALTH = 2.0
-_LONGER = 4
+LONGER = 4
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,10 @@ class Attack:
     family: Family
     #: Called with the batch, its images' positions in the data, and a seed.
     run: Callable[[Batch, list[int], int], Attempt]
-    reach: int | None = None  #: the upright square that holds all that it changes, if there is one
+    #: The upright square that holds all that it changes, if there is one; 0 inside a norm's budget.
+    reach: int | None = None
     universal: bool = False  #: trained on the audited data, so only scored on other images
-    area: float | None = None  #: its place on the budget curve
+    budget: float | None = None  #: its place on the curve: a share of the area, or a norm
 
 
 CLEAN = Attack("clean", "clean", lambda batch, positions, seed: Attempt(batch.images), reach=0)
@@ -131,12 +132,12 @@ def per_image(defense: Defense, side: int, preset: Preset) -> list[Attack]:
 
 def longer(defense: Defense, name: str, side: int, preset: Preset) -> Attack:
     options = white_box_options(defense, side)[name]
-    steps = _LONGER * preset.steps
-    return _lavan(f"{name}, {_LONGER}x the steps", "longer", defense.victim, side, steps, options)
+    steps = LONGER * preset.steps
+    return _lavan(f"{name}, {LONGER}x the steps", "longer", defense.victim, side, steps, options)
 
 
 def search(defense: Defense, side: int, preset: Preset) -> Attack:
-    run = _calling(patch_search, defense.victim, patch_size=side, queries=preset.queries)
+    run = calling(patch_search, defense.victim, patch_size=side, queries=preset.queries)
     return Attack("random search", "black-box", run, side)
 
 
@@ -152,29 +153,32 @@ def budgets(defense: Defense, name: str, side: int, preset: Preset, pixels: int)
                 preset.steps,
                 white_box_options(defense, size)[name],
             ),
-            area=size * size / pixels,
+            budget=size * size / pixels,
         )
         for size in sorted({max(1, side // share) for share in (4, 2, 1)})
     ]
+    return [*attacks, replace(unlimited(defense.victim, preset), budget=1.0)]
 
-    def unlimited(batch: Batch, positions: list[int], seed: int) -> Attempt:
+
+def unlimited(victim: Victim, preset: Preset) -> Attack:
+    def run(batch: Batch, positions: list[int], seed: int) -> Attempt:
         threat = Ball(1.0)
-        descent = Descent(defense.victim, threat, Fool(), _LONGER * preset.steps, 0.05)
-        with defense.victim.session(seed, batch.images.device) as generator:
+        descent = Descent(victim, threat, Fool(), LONGER * preset.steps, 0.05)
+        with victim.session(seed, batch.images.device) as generator:
             draws = threat.draw(len(batch), generator, batch.images.device)
             return Attempt(descent.per_image(batch, batch.images, draws).parameters)
 
-    return [*attacks, Attack("whole image", "budget", unlimited, area=1.0)]
+    return Attack("whole image", "budget", run)
 
 
 def _lavan(
     name: str, family: Family, victim: Victim, side: int, steps: int, options: dict[str, Any]
 ) -> Attack:
-    run = _calling(lavan, victim, patch_size=side, steps=steps, **options)
+    run = calling(lavan, victim, patch_size=side, steps=steps, **options)
     return Attack(name, family, run, None if "patches" in options else side)
 
 
-def _calling(
+def calling(
     attack: Callable[..., Any], victim: Victim, **options: Any
 ) -> Callable[[Batch, list[int], int], Attempt]:
     def run(batch: Batch, positions: list[int], seed: int) -> Attempt:
@@ -182,6 +186,6 @@ def _calling(
             result = attack(victim, batch.images, batch.labels, seed=seed, **options)
         except GradientError as error:
             result = error.result
-        return Attempt(result.images, result.mask, None, result.inconclusive)
+        return Attempt(result.images, getattr(result, "mask", None), None, result.inconclusive)
 
     return run

@@ -19,7 +19,11 @@ _GALLERY_ATTACKS = 3
 
 
 def summarise(
-    settings: Json, everything: list[Trials], images: LabelledImages, class_names: list[str] | None
+    settings: Json,
+    everything: list[Trials],
+    studies: dict[str, Json],
+    images: LabelledImages,
+    class_names: list[str] | None,
 ) -> Json:
     defenses = {}
     for trials in everything:
@@ -31,8 +35,9 @@ def summarise(
         "format_version": FORMAT_VERSION,
         "patchwash": __version__,
         "settings": settings,
-        "verdict": judge(settings, defenses),
+        "verdict": judge(settings, defenses) + [s["finding"] for s in studies.values()],
         "defenses": defenses,
+        "studies": studies,
         "images": {"names": images.names[:count], "labels": images.labels[:count]},
     }
 
@@ -63,9 +68,9 @@ def _summarise_defense(trials: Trials, settings: Json) -> Json:
         "seconds_per_image": _time([r.seconds for r in first if r.seconds is not None]),
         "attacks": {t.attack.name: _summarise_trial(t, trials, settings) for t in scored},
         "budget_curve": [
-            {"area": trial.attack.area, "accuracy": share(r.correct for r in trial.records)}
+            {"budget": trial.attack.budget, "accuracy": share(r.correct for r in trial.records)}
             for trial in trials.of("budget")
-            if trial.records
+            if trial.records and trial.attack.budget
         ],
         "checks": [asdict(check) for check in run_checks(trials, count)],
         "broken_by": broken_by,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 
@@ -37,6 +38,7 @@ class Trials:
     seed: int
     by_name: dict[str, Trial] = field(default_factory=dict)
     certified: list[bool] = field(default_factory=list)
+    certified_reach: int = 0  #: the certificate covers attacks whose `reach` is no more
     notes: list[str] = field(default_factory=list)  #: for the verdict
     gradient_helps: list[bool] = field(default_factory=list)
 
@@ -94,7 +96,7 @@ class Trials:
         trial.records += [Record(**record) for record in records]
         trial.ceiling += [Record(**record) for record in best]
 
-    def remember(self, what: str, chunk: Batch, compute: Callable[[], list[bool]]) -> list[bool]:
+    def remember(self, what: object, chunk: Batch, compute: Callable[[], Any]) -> Any:
         return self.journal.value(digest(self.key, what, chunk.images, chunk.labels), compute)
 
 

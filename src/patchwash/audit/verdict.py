@@ -19,22 +19,24 @@ def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
             for name, each in defenses.items()
         ]
     clean, worst = (_percent(bare[key]) for key in ("clean_accuracy", "worst_case_accuracy"))
+    changes = settings["changes"]
     outcome = (
-        f"accuracy is {clean}, and {worst} is shown to survive patches"
+        f"accuracy is {clean}, and {worst} is shown to survive {changes}"
         if bare["inconclusive_images"]
-        else f"patches take accuracy from {clean} to {worst}"
+        else f"{changes} take accuracy from {clean} to {worst}"
     )
     lines = [f"Without a defence, {outcome}.{_doubts(bare)}"]
-    lines += [_compare(name, each, bare) for name, each in defenses.items() if each is not bare]
+    patches = settings["threat"] == "patch"
+    lines += [_compare(name, d, bare, patches) for name, d in defenses.items() if d is not bare]
     if not settings["differentiable"]:
         lines.append(
-            "The model is a black box, so only pasted patches and a random search were tried. "
+            "The model is a black box, so no attack with gradients was tried. "
             "These figures are no evidence of robustness: an attacker with its weights does better."
         )
     return lines
 
 
-def _compare(name: str, defended: Json, bare: Json) -> str:
+def _compare(name: str, defended: Json, bare: Json, patches: bool) -> str:
     pairs = enumerate(zip(defended["broken_by"], bare["broken_by"], strict=True))
     decided = [image for image, pair in pairs if "inconclusive" not in pair]
 
@@ -49,11 +51,12 @@ def _compare(name: str, defended: Json, bare: Json) -> str:
         key: f"{_percent(defended[key])} with it, {_percent(bare[key])} without"
         for key in ("clean_accuracy", "unaware_accuracy", "worst_case_accuracy")
     }
+    pasted = (
+        f"Against patches made without knowing it, it {unaware} ({figures['unaware_accuracy']}). "
+    )
     return (
         f"Against an attacker who knows it, {name} {worst} ({figures['worst_case_accuracy']}). "
-        f"Against patches made without knowing it, it {unaware} ({figures['unaware_accuracy']}). "
-        f"Clean accuracy is {figures['clean_accuracy']}."
-        f"{_doubts(defended)}"
+        f"{pasted * patches}Clean accuracy is {figures['clean_accuracy']}.{_doubts(defended)}"
     )
 
 

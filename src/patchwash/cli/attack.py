@@ -1,48 +1,27 @@
 """`patchwash attack`."""
 
+import math
 import re
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Annotated, Any
 
 import typer
 
 from patchwash.clean.choices import METHODS
 from patchwash.cli import options
+from patchwash.cli.attack_table import ALIASES, ATTACKS, MINIMUM_NORM, keywords_for, needs_gradients
 from patchwash.cli.console import format_share, progress_bar
 from patchwash.errors import PatchwashError, check_choice
-
-_SHAPE = ("patch_size", "patches", "shape", "smooth", "print_size")
-_POSE = ("rotation", "shift", "camera")
-_DESCENT = ("steps", "tv_weight", "print_weight", "palette", "stealth", *_SHAPE, *_POSE)
-#: Each attack with the options that it takes.
-_ATTACKS = {
-    "paste": ("patch", "copies", "print_size", *_POSE),
-    "lavan": _DESCENT,
-    "universal-patch": ("batch_size", *_DESCENT),
-    "patch-search": ("queries", *_SHAPE),
-    "eot-image": ("steps", "eps", "lab_weight"),
-}
 
 
 def _count(help: str, least: int = 1) -> Any:
     return typer.Option(min=least, help=help)
 
 
-def _parse_eps(text: str) -> float:
-    """Whole 8-bit levels, so that saving stays inside the budget."""
-    try:
-        levels = int(Fraction(text) * 255 + Fraction(1, 8))  # 0.031 means 8/255
-    except ZeroDivisionError as error:
-        raise ValueError(text) from error
-    if not 1 <= levels <= 255:
-        raise typer.BadParameter("it must lie between 1/255 and 1: write 8/255, not 8")
-    return levels / 255
-
-
 def attack(
-    method: Annotated[str, typer.Argument(help=f"{', '.join(_ATTACKS)}.")],
+    method: Annotated[str, typer.Argument(help=f"{', '.join(ATTACKS)}.")],
     model: Annotated[list[str], typer.Option(help=f"{options.MODEL_HELP} Repeat for an ensemble.")],
     data: options.Data,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the results.")],
@@ -50,10 +29,26 @@ def attack(
     defense: Annotated[
         str | None, typer.Option(help=f"Attack through {', '.join(METHODS)} or module:attribute.")
     ] = None,
+    through: Annotated[
+        str | None, typer.Option(help="How gradients pass the defence: bpda, gradient or bypass.")
+    ] = None,
+    eot_samples: Annotated[int | None, _count("Draws of a random model in each step.")] = None,
+    eps: Annotated[float | None, options.eps_option("By default as usual for the size.")] = None,
+    norm: Annotated[str | None, typer.Option(help="linf, l2 or, for some attacks, l0.")] = None,
     stealth: Annotated[float | None, _count("The weight of hiding from the defence.", 0)] = None,
-    steps: Annotated[int | None, _count("By default 100, or 500 for a universal patch.")] = None,
+    steps: Annotated[int | None, _count("Each attack has its default.")] = None,
+    step_size: Annotated[
+        float | None, typer.Option(parser=options.parse_eps, metavar="X", help="As in 1/255.")
+    ] = None,
+    restarts: Annotated[int | None, _count("Random starts; by default 1.")] = None,
+    loss: Annotated[str | None, typer.Option(help="APGD's: ce or dlr.")] = None,
+    kappa: Annotated[float | None, _count("The wrong class's lead, in logits.", 0)] = None,
+    pixels: Annotated[int | None, _count("How many one-pixel may change.")] = None,
+    source: Annotated[
+        list[str] | None, typer.Option(help="The model to transfer from. Repeat for an ensemble.")
+    ] = None,
     batch_size: Annotated[int | None, _count("Images in each step; by default 16.")] = None,
-    queries: Annotated[int | None, _count("For each image; by default 1000.")] = None,
+    queries: Annotated[int | None, _count("At most, for each image.")] = None,
     patch: Annotated[Path | None, typer.Option(help="The picture to paste.")] = None,
     copies: Annotated[int | None, _count("How often to paste it.")] = None,
     patch_size: Annotated[int | None, _count("The side in pixels; by default 50.")] = None,
@@ -74,42 +69,44 @@ def attack(
         str | None, typer.Option(help="Your printer's colours, as in '#1a1a1a,#d43d2a'.")
     ] = None,
     print_size: Annotated[float | None, _count("Also write a PDF, this many mm long.")] = None,
-    eps: Annotated[
-        float | None, typer.Option(parser=_parse_eps, metavar="X", help="By default 16/255.")
-    ] = None,
     lab_weight: Annotated[float | None, _count("The weight of the Lab distance.", 0)] = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Attack a model that you own or may test. Saves the images, patches and results.json."""
-    tunable = {name for names in _ATTACKS.values() for name in names}
+    tunable = {name for names in ATTACKS.values() for name in names}
     given = {name: v for name, v in locals().items() if name in tunable and v is not None}
     method = method.lower().replace("_", "-")
-    check_choice("attack", method, _ATTACKS)
-    for name in given.keys() - set(_ATTACKS[method]):
+    method = ALIASES.get(method, method)
+    check_choice("attack", method, ATTACKS)
+    for name in given.keys() - set(ATTACKS[method]):
         raise PatchwashError(f"--{name.replace('_', '-')} is not an option of the attack {method}")
-    if method == "paste" and patch is None:
-        raise PatchwashError("paste needs --patch FILE")
+    for name, what in (("patch", "FILE"), ("source", "MODEL")):
+        if name in ATTACKS[method] and name not in given:
+            raise PatchwashError(f"{method} needs --{name} {what}")
+    if method == "least-likely" and target:
+        raise PatchwashError("least-likely chooses its own target: use bim for yours")
     earlier = _earlier_results(output, [data, *filter(None, [patch])], overwrite)
 
     from patchwash import attacks
-    from patchwash.attacks.files import attack_files, save_patches, train_on_most
-    from patchwash.attacks.recipe import PatchRecipe
+    from patchwash.attacks.files import Run, attack_files
+    from patchwash.attacks.shared_files import prepare_patch, prepare_universal
     from patchwash.attacks.victim import Victim
     from patchwash.audit.defenses import defense_by_name
-    from patchwash.audit.intervals import share
-    from patchwash.data.patch_file import load_patch, save_printable
     from patchwash.models.fit import load_data_for
     from patchwash.models.load import load_classifier
 
     models = [load_classifier(name) for name in model]
-    if method not in ("paste", "patch-search") and not all(m.differentiable for m in models):
-        raise PatchwashError(f"{method} needs gradients: attack a black box with patch-search")
-    victim = Victim(models, defense_by_name(defense) if defense else None)
+    if needs_gradients(method) and not all(each.differentiable for each in models):
+        raise PatchwashError(
+            f"{method} needs gradients: attack a black box with square, boundary or patch-search"
+        )
+    guard = defense_by_name(defense) if defense else None
+    victim = Victim(models, guard, eot_samples=eot_samples)
     images = load_data_for(models[0], data, limit)
     victim.try_out(images[0][0][None], str(defense))
-    keywords = _keywords(method, given)
+    keywords = keywords_for(method, given, images[0][0].shape)
     recipe: dict[str, Any] = {
         "attack": method,
         "models": model,
@@ -117,72 +114,61 @@ def attack(
         "defense": defense,
     }
     recipe |= {"target": options.class_index(target, models[0].class_names), "seed": seed}
-    recipe |= {name: v if isinstance(v, int | float) else str(v) for name, v in given.items()}
+    recipe |= {name: str(v) if isinstance(v, Path) else v for name, v in given.items()}
+    if method == "boundary" and recipe["target"] in images.labels:
+        keywords["starts"] = images[images.labels.index(recipe["target"])][0][None]
+    recipe |= {"eps": keywords["eps"]} if "eps" in keywords else {}
 
-    for path in earlier:
-        path.unlink()
     with progress_bar("Attacking") as update:
-        if method == "universal-patch":
-            run = {
-                "steps": keywords.pop("steps", 500),
-                "batch_size": keywords.pop("batch_size", 16),
-            }
-            settings = PatchRecipe(**keywords)
-            threat, trained, images = train_on_most(
-                victim,
-                images,
-                settings,
-                target=recipe["target"],
-                seed=seed,
-                on_progress=update,
-                **run,
-            )
-            recipe |= run | settings.describe(threat)
-            save_patches(output / "patch.png", trained, threat.outline, recipe, print_size)
-            keywords = {"outline": threat.outline, "pose": threat.pose, "camera": threat.camera}
-            keywords["patch"] = trained
+        run = Run(victim, output, recipe, earlier, print_size, update)
+        if method.startswith("universal"):
+            function, images = prepare_universal(run, images, keywords)
         elif patch:
-            stored = load_patch(patch)
-            if target is None:
-                recipe["target"] = stored.target
-            keywords |= {"patch": stored.colours, "outline": stored.outline}
-            if print_size:
-                save_printable(
-                    output / "patch.pdf", stored.colours[None], stored.outline, print_size
-                )
-        pasting = "patch" in keywords
-        function = getattr(attacks, "paste_patch" if pasting else method.replace("-", "_"))
-        rows = attack_files(
-            partial(function, **keywords),
-            victim,
-            images,
-            output,
-            recipe,
-            update,
-            print_size,
-            not pasting,
-        )
+            function = prepare_patch(run, patch, keywords)
+        else:
+            function = partial(getattr(attacks, method.replace("-", "_")), **keywords)
+        rows = attack_files(function, run, images, method in ("lavan", "patch-search"))
+    _print_summary(method, rows, recipe)
 
-    print(f"{method} on {len(rows)} {'held-out ' * (method == 'universal-patch')}images")
+
+def _print_summary(method: str, rows: list[dict[str, Any]], recipe: dict[str, Any]) -> None:
+    from patchwash.audit.intervals import share
+
+    universal = method.startswith("universal")
+    budget = f", eps {recipe['eps']:.4g}" if "eps" in recipe else ""
+    print(f"{method} on {len(rows)} {'held-out ' * universal}images{budget}")
     stuck = sum(row["inconclusive"] for row in rows)
     if stuck:
         raise PatchwashError(
             f"the attack had no gradient or score to follow on {stuck} images (see results.json), "
-            "so it says nothing of robustness: try patch-search, or the blocking step as --defense"
+            "so it says nothing of robustness: try square, boundary or patch-search, or the "
+            "blocking step as --defense"
         )
-    for label, outcomes in (
-        ("clean accuracy", [row["clean_prediction"] == row["label"] for row in rows]),
-        ("attacked accuracy", [row["prediction"] == row["label"] for row in rows]),
-        ("success", [row["success"] for row in rows]),
-    ):
+    figures = {
+        "clean accuracy": [row["clean_prediction"] == row["label"] for row in rows],
+        "attacked accuracy": [row["prediction"] == row["label"] for row in rows],
+        "success": [row["success"] for row in rows],
+    }
+    if method == "universal-perturbation" and recipe["target"] is None:
+        figures["fooling rate"] = [row["prediction"] != row["clean_prediction"] for row in rows]
+    if method in MINIMUM_NORM:
+        del figures["attacked accuracy"]  # without a budget, every image can be fooled
+    for label, outcomes in figures.items():
         print(format_share(label, share(outcomes)))
+    if method in MINIMUM_NORM:
+        distances = [row["distance"] or math.inf for row in rows if row["distance"] != 0]
+        if distances:
+            print(f"median distance, where a change was needed: {median(distances):.4g}")
+        if failed := distances.count(math.inf):
+            print(f"nothing was found for {failed} images, which is no sign of robustness")
 
 
 def _earlier_results(output: Path, inputs: list[Path], overwrite: bool) -> list[Path]:
     """The files of an earlier run, which this one replaces. No other file is ever touched."""
-    patterns = ("results.json", "patch*.png", "patch.pdf", "images/*", "patches/*")
+    shared = ("patch*.png", "patch.pdf", "perturbation.safetensors")
+    patterns = ("results.json", *shared, "images/*", "patches/*")
     found = [path for pattern in patterns for path in output.glob(pattern)]
-    ours = re.compile(r"results.json|labels.csv|(patch|\d{5,})(-\d+)?.(png|pdf)")
+    ours = re.compile(r"results.json|labels.csv|perturbation.*|(patch|\d{5,})(-\d+)?.(png|pdf)")
     taken = {path.resolve() for path in (*found, output, output / "images")}
     if taken & {path.resolve() for path in inputs} or not all(
         ours.fullmatch(p.name) for p in found
@@ -191,40 +177,3 @@ def _earlier_results(output: Path, inputs: list[Path], overwrite: bool) -> list[
     if found and not overwrite:
         raise PatchwashError(f"{output} holds earlier results: pass --overwrite to replace them")
     return found
-
-
-def _keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The options as the Python functions take them."""
-    from dataclasses import replace
-
-    import torch
-    from PIL import ImageColor
-
-    from patchwash.attacks import Camera, Pose
-    from patchwash.attacks.trained_patch import universal_pose
-    from patchwash.data.patch_file import load_patch
-    from patchwash.scene.pose import imagenet_patch_pose
-
-    keywords = {k: v for k, v in given.items() if k not in (*_POSE, "print_size", "patch")}
-    if given.keys() & set(_POSE):
-        pose = {
-            "paste": imagenet_patch_pose(given.get("copies", 1)),
-            "universal-patch": universal_pose(given.get("patches", 1)),
-        }.get(method, Pose())
-        if given.get("camera"):
-            keywords["camera"] = Camera()
-            pose = replace(pose, scale=(0.8, 1.1), perspective=0.15, bilinear=True)
-        keywords["pose"] = replace(
-            pose, **{k: given[k] for k in ("rotation", "shift") if k in given}
-        )
-    if given.get("shape", "square") not in ("square", "round"):
-        stencil = load_patch(Path(given["shape"]))
-        opaque = bool(torch.all(stencil.outline == 1))
-        keywords["shape"] = (stencil.colours.mean(0) if opaque else stencil.outline) > 0.5
-    if "palette" in given:
-        try:
-            colours = [ImageColor.getrgb(name.strip()) for name in given["palette"].split(",")]
-        except ValueError as error:
-            raise PatchwashError(f"--palette: {error}") from error
-        keywords["palette"] = tuple(tuple(v / 255 for v in colour[:3]) for colour in colours)
-    return keywords

@@ -20,9 +20,27 @@ def audit(
     defense: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"none, {', '.join(METHODS)}, patchcleanser or your module:attribute. "
-            f"Repeat it for several. By default {DEFAULT_METHOD}."
+            help=f"none, {', '.join(METHODS)}, patchcleanser, your module:attribute, a hardened "
+            "model.safetensors, or layers such as learned+model.safetensors. Repeat it for "
+            f"several. By default {DEFAULT_METHOD} against patches, and otherwise none."
         ),
+    ] = None,
+    threat: Annotated[str, typer.Option(help="patch, linf, l2 or l0.")] = "patch",
+    eps: Annotated[float | None, options.eps_option("By default as usual for the size.")] = None,
+    transfer: Annotated[
+        list[str] | None, typer.Option(help="Another model for the transfer matrix; repeatable.")
+    ] = None,
+    universal: Annotated[
+        bool, typer.Option("--universal", help="Also train a universal perturbation.")
+    ] = False,
+    certify: Annotated[
+        str | None, typer.Option(help="Also certify, by ibp, exact, lipschitz or pixel-dp.")
+    ] = None,
+    flag: Annotated[
+        list[Path] | None, typer.Option(help="A file from `train flag`; repeatable.")
+    ] = None,
+    vae: Annotated[
+        Path | None, typer.Option(help="A file from `train vae`, for angles to the manifold.")
     ] = None,
     preset: Annotated[str, typer.Option(help=f"How hard to try: {', '.join(PRESETS)}.")] = "quick",
     patches: Annotated[Path | None, typer.Option(help="A ready-made patch, or a folder.")] = None,
@@ -50,20 +68,27 @@ def audit(
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Measure how patches hurt a model, and whether defences help. Resumes if repeated."""
+    """Measure how attacks hurt a model, and whether defences help. Resumes if repeated."""
     for name in ("report.json", "report.html"):
         options.check_output(output / name, overwrite)
     from patchwash.audit.run import run_audit
     from patchwash.models.load import load_classifier
 
     classifier = load_classifier(model)
-    names = [name.strip() for each in defense or [DEFAULT_METHOD] for name in each.split(",")]
+    names = [name.strip() for each in defense or () for name in each.split(",")]
     with progress_bar("Preparing") as update:
         report = run_audit(
             classifier,
             data,
-            {name: name for name in names},
+            {name: name for name in names} or None,
             preset,
+            threat=threat,
+            eps=eps,
+            transfer={name: load_classifier(name) for name in transfer} if transfer else None,
+            universal=universal,
+            certify=certify,
+            flags={str(path): path for path in flag} if flag else None,
+            vae=vae,
             patches=patches,
             patch_count=patch_count,
             patch_size=patch_size,

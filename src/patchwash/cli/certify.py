@@ -6,7 +6,7 @@ import typer
 
 from patchwash.cli import options
 from patchwash.cli.certify_run import Output, Run
-from patchwash.cli.console import printable
+from patchwash.cli.console import format_share, printable
 
 app = typer.Typer(no_args_is_help=True, help="Prove how accurate a model stays under any attack.")
 
@@ -130,3 +130,53 @@ def lipschitz(
     details = {"norm": "l2", "eps": eps, "overall": bounds.overall, "layers": layers}
     run.report("lipschitz", "Lipschitz bounds", f"L2 {eps:g}", **details)
     print("", *map(printable, str(bounds).splitlines()), sep="\n")
+
+
+@app.command("pixel-dp")
+@app.command("pixeldp", hidden=True)
+@app.command("pixel_dp", hidden=True)
+def pixel_dp(
+    model: options.Model,
+    data: options.Data,
+    eps: Annotated[
+        float | None,
+        options.eps_option("The length of the whole change; by default the noise's deviation."),
+    ] = None,
+    norm: Annotated[
+        str | None, typer.Option(help="l2 or l1; by default l2, or l1 for Laplace noise.")
+    ] = None,
+    draws: Annotated[int, typer.Option(min=1, help="For each image. More certify further.")] = 1000,
+    confidence: Annotated[float, typer.Option(help="Of each image's certificate.")] = 0.999,
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Certify a radius for each image, for a model from `train pixel-dp`."""
+    run = Run(model, data, limit, output, overwrite)
+    from patchwash import certify
+    from patchwash.audit.intervals import share
+    from patchwash.certify.noise_radius import as_pixel_dp, parse_order
+    from patchwash.models.pixel_dp import NOISES
+
+    noisy = as_pixel_dp(run.classifier)
+    order = parse_order(norm or NOISES[noisy.noise])
+    budget = noisy.std if eps is None else eps
+    settings: dict[str, Any] = {"norm": f"l{order}", "draws": draws, "confidence": confidence}
+
+    def method(images: Any, labels: Any) -> dict[str, Any]:
+        # Fresh noise for each batch, or their errors would go together.
+        fresh = seed + len(run.rows)
+        return vars(certify.pixel_dp(noisy, images, labels, budget, seed=fresh, **settings))
+
+    run.certify(method, _SLOW_BATCH)
+    radii = sorted({budget * quarters / 4 for quarters in (1, 2, 3, 4, 6, 8)})
+    curve: list[dict[str, Any]] = [
+        {"radius": radius, "accuracy": share(row["radius"] > radius for row in run.rows)}
+        for radius in radii
+    ]
+    details = {"eps": budget, **settings, "seed": seed, "noise": noisy.settings(), "curve": curve}
+    run.report("pixel-dp", "PixelDP", f"L{order} {budget:g}", **details)
+    print(format_share("abstained", share(row["prediction"] < 0 for row in run.rows)), end="\n\n")
+    for point in curve:
+        print(format_share(f"certified at {point['radius']:.3g}", point["accuracy"]))

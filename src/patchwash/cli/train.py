@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from patchwash.cli import options, train_models
+from patchwash.cli import options, train_certified, train_flag, train_models, train_vae
 from patchwash.cli.console import progress_bar
 from patchwash.cli.training import Output, check_output
 
@@ -15,6 +15,12 @@ app = typer.Typer(
 app.command()(train_models.classifier)
 app.command()(train_models.adversarial)
 app.command()(train_models.masked)
+app.command()(train_flag.flag)
+app.command()(train_vae.vae)
+app.command()(train_certified.ibp)
+app.command()(train_certified.pixel_dp)
+app.command("pixeldp", hidden=True)(train_certified.pixel_dp)
+app.command("pixel_dp", hidden=True)(train_certified.pixel_dp)
 
 _STEPS, _TUNING_STEPS = 52_000, 2000
 _POOL, _TUNING_POOL = 3328, 416

@@ -33,6 +33,10 @@ LearningRate = Annotated[
     float | None,
     typer.Option(min=0, help="At its peak; by default 0.01 for the small nets, or else 0.0003."),
 ]
+Lipschitz = Annotated[
+    float,
+    typer.Option(min=0, metavar="WEIGHT", help="Also lower the model's Lipschitz bound; try 0.05."),
+]
 
 
 def check_output(output: Path, overwrite: bool) -> None:
@@ -59,13 +63,20 @@ def prepare(
 
 
 def run(
-    model: "nn.Module", images: "LabelledImages", loss: "Loss", output: Path, **settings: Any
+    model: "nn.Module",
+    images: "LabelledImages",
+    loss: "Loss",
+    output: Path,
+    lipschitz: float = 0.0,
+    **settings: Any,
 ) -> None:
     """`fit` with a progress bar. Prints what to pass as `--model` from now on."""
     from patchwash.models.isolation import isolated
     from patchwash.models.model_file import stored_name
+    from patchwash.train.bound_losses import LipschitzLoss
     from patchwash.train.loop import fit
 
+    loss = LipschitzLoss(lipschitz, loss) if lipschitz else loss
     with progress_bar("Preparing") as update, isolated("training failed"):
         fit(model, images, loss, output=output, on_progress=update, **settings)
     print(stored_name(model, output))

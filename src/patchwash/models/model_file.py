@@ -4,8 +4,11 @@ A file holds weights and their origin, which is one of
 - `net`, a key of `NETS`, with all that is needed to build it;
 - `library`, the name of a model of timm, torchvision or transformers;
 - `code`, the user's own. That name is only ever shown, never imported.
+
+A PixelDP model is stored as the model inside it, and the settings of its noise.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -17,16 +20,24 @@ from torch import Tensor, nn
 
 from patchwash.data.labelled import describe_listing, list_labelled
 from patchwash.data.preprocess import Preprocess
-from patchwash.data.tensor_file import save_tensors
+from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.classifier import Classifier
 from patchwash.models.isolation import isolated
+from patchwash.models.per_class_vae import PerClassVae
+from patchwash.models.pixel_dp import PixelDP, find_pixel_dp
 from patchwash.models.small_nets import small_cnn, small_mlp
+from patchwash.models.vae import Vaes
 
 KIND = "a classifier"
+_NOISE = "pixel_dp/"
 
 #: Each is called as `build(shape, classes, **settings)`, with settings that JSON can hold.
-NETS: dict[str, Callable[..., nn.Module]] = {"small-cnn": small_cnn, "small-mlp": small_mlp}
+NETS: dict[str, Callable[..., nn.Module]] = {
+    "small-cnn": small_cnn,
+    "small-mlp": small_mlp,
+    "per-class-vae": PerClassVae,
+}
 
 
 def net_name(name: str) -> str:
@@ -52,6 +63,8 @@ def new_classifier(
 
 
 def build(origin: dict[str, Any]) -> Classifier:
+    if origin["net"] == "vae":
+        raise PatchwashError("the file holds a VAE, which classifies only if trained --per-class")
     check_choice("net", origin["net"], NETS)
     stored = origin["preprocess"].items()
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}
@@ -78,17 +91,28 @@ def is_built_in(model: nn.Module) -> bool:
 
 
 def _origin_of(model: nn.Module) -> dict[str, Any]:
-    return vars(model).get("origin", {}) if isinstance(model, Classifier) else {}
+    if isinstance(model, PixelDP):
+        return _origin_of(model.model)
+    return vars(model).get("origin", {}) if isinstance(model, Classifier | Vaes) else {}
+
+
+def _net_of(model: nn.Module) -> nn.Module:
+    """The part whose weights a file holds."""
+    model = noisy.model if (noisy := find_pixel_dp(model)) else model
+    return model.net if isinstance(model, Classifier) else model
 
 
 def save_classifier(
     model: nn.Module, path: str | Path, recipe: dict[str, Any] | None = None
 ) -> None:
     """Write a file that `load_classifier` opens."""
-    net = model.net if isinstance(model, Classifier) else model
+    net = _net_of(model)
     # Copies, since safetensors refuses tied weights.
     tensors = {name: value.to("cpu", copy=True) for name, value in net.state_dict().items()}
     info = {"origin": _origin_of(model) or {"code": None}, "recipe": recipe}
+    if noisy := find_pixel_dp(model):
+        info["pixel_dp"] = noisy.settings()
+        tensors |= {_NOISE + name: value for name, value in noisy.named_buffers(recurse=False)}
     save_tensors(Path(path).expanduser(), KIND, tensors, info)
 
 
@@ -104,11 +128,20 @@ def is_ours(path: Path) -> bool:
 
 
 def load_weights(model: Classifier, tensors: dict[str, Tensor], path: Path) -> None:
-    wanted = {name: tuple(value.shape) for name, value in model.net.state_dict().items()}
+    """If the file has a noise layer, the model gains it."""
+    noise = {name: tensors[name] for name in tensors if name.startswith(_NOISE)}
+    tensors = {name: tensors[name] for name in tensors if name not in noise}
+    wanted = {name: tuple(value.shape) for name, value in _net_of(model).state_dict().items()}
     found = {name: tuple(value.shape) for name, value in tensors.items()}
     if odd := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
         raise PatchwashError(
             f"{path} does not fit {model.name}: {odd[0]} is {found.get(odd[0], 'missing')} "
             f"in the file and {wanted.get(odd[0], 'missing')} in the model"
         )
-    model.net.load_state_dict(tensors)
+    _net_of(model).load_state_dict(tensors)
+    if settings := load_tensors(path, KIND)[1].get("pixel_dp"):
+        # The noise goes in front of the resizing and the normalisation, as it did in training.
+        model.net = PixelDP(copy.deepcopy(model), **settings)
+        model.normalises, model.fixed_size, model.channels = False, None, None
+        for name, value in model.net.named_buffers(recurse=False):
+            value.copy_(noise[_NOISE + name])

@@ -54,7 +54,9 @@ class OnnxNet(nn.Module):
         blank = pixels.new_zeros(-len(pixels) % batch if len(pixels) else batch, *pixels.shape[1:])
         chunks = torch.cat([pixels, blank]).to(self.input_type).split(batch)
         feeds = ({self.input_name: chunk.contiguous().numpy()} for chunk in chunks)
-        outputs = [np.atleast_2d(self.session.run([self.output_name], feed)[0]) for feed in feeds]
+        outputs = [self.session.run([self.output_name], feed)[0] for feed in feeds]
+        # A batch of one may have lost its dimension.
+        outputs = [each if each.shape[:1] == (batch,) else each[None] for each in outputs]
         logits = torch.from_numpy(np.concatenate(outputs))[: len(images)]
         logits = logits.squeeze(tuple(range(2, logits.ndim)))  # N x classes x 1 x 1 is common
         return logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))

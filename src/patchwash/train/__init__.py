@@ -5,16 +5,34 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from patchwash.models.model_file import new_classifier, save_classifier
+    from patchwash.models.per_class_vae import PerClassVae
+    from patchwash.models.pixel_dp import PixelDP
+    from patchwash.models.tangent import manifold_angles
+    from patchwash.models.vae import Vae
+    from patchwash.models.vae_file import load_vae
+    from patchwash.train.bound_losses import IbpLoss, LipschitzLoss
+    from patchwash.train.elbo import elbo_loss
+    from patchwash.train.flags import FlagLoss, fit_flag
     from patchwash.train.loop import fit
     from patchwash.train.losses import FgsmLoss, MaskedLoss, PatchLoss, PgdLoss, cross_entropy
 
 __all__ = [
     "FgsmLoss",
+    "FlagLoss",
+    "IbpLoss",
+    "LipschitzLoss",
     "MaskedLoss",
     "PatchLoss",
+    "PerClassVae",
     "PgdLoss",
+    "PixelDP",
+    "Vae",
     "cross_entropy",
+    "elbo_loss",
     "fit",
+    "fit_flag",
+    "load_vae",
+    "manifold_angles",
     "new_classifier",
     "save_classifier",
 ]
@@ -22,11 +40,21 @@ __all__ = [
 # Names resolve on first use, so that one recipe does not pay for importing the others.
 _HOMES = {
     "FgsmLoss": "train.losses",
+    "FlagLoss": "train.flags",
+    "IbpLoss": "train.bound_losses",
+    "LipschitzLoss": "train.bound_losses",
     "MaskedLoss": "train.losses",
     "PatchLoss": "train.losses",
+    "PerClassVae": "models.per_class_vae",
     "PgdLoss": "train.losses",
+    "PixelDP": "models.pixel_dp",
+    "Vae": "models.vae",
     "cross_entropy": "train.losses",
+    "elbo_loss": "train.elbo",
     "fit": "train.loop",
+    "fit_flag": "train.flags",
+    "load_vae": "models.vae_file",
+    "manifold_angles": "models.tangent",
     "new_classifier": "models.model_file",
     "save_classifier": "models.model_file",
 }

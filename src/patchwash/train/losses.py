@@ -33,6 +33,14 @@ def cross_entropy(
     return functional.cross_entropy(quick_logits(model, images), labels)
 
 
+def check_pixel_budget(eps: float) -> None:
+    if eps >= 0.5:
+        raise PatchwashError(
+            f"an eps of {eps:g} lets any image turn plain grey, so nothing can be "
+            "learnt: pixels lie in [0, 1], so write 8/255, not 8"
+        )
+
+
 @dataclass(frozen=True)
 class PgdLoss:
     """Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks" (2018)."""
@@ -44,11 +52,8 @@ class PgdLoss:
     def __post_init__(self) -> None:
         check_at_least(0, eps=self.eps)
         check_at_least(1, steps=self.steps)
-        if parse_norm(self.norm) == "linf" and self.eps >= 0.5:
-            raise PatchwashError(
-                f"an eps of {self.eps:g} lets any image turn plain grey, so nothing can be "
-                "learnt: pixels lie in [0, 1], so write 8/255, not 8"
-            )
+        if parse_norm(self.norm) == "linf":
+            check_pixel_budget(self.eps)
 
     def __call__(
         self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0

@@ -1,0 +1,57 @@
+"""The audit of changes within a norm: a fixed ensemble, as in Croce and Hein's AutoAttack."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from patchwash.attacks.batch import chunk_size
+from patchwash.audit import suite
+from patchwash.audit.campaign import Campaign
+from patchwash.audit.norm_suite import NormSuite
+from patchwash.audit.suite import Attack
+from patchwash.audit.trials import Trials
+from patchwash.threats.ball import Norm
+
+_NORM_NAMES = {"linf": "L-infinity", "l2": "L2"}
+
+
+@dataclass(frozen=True)
+class NormCampaign(Campaign):
+    norm: Norm
+    eps: float
+
+    @property
+    def suite(self) -> NormSuite:
+        return NormSuite(self.norm, self.eps, self.preset)
+
+    @property
+    def chunk_size(self) -> int:
+        return chunk_size(self.images[0][0], super().chunk_size)
+
+    def settings(self) -> dict[str, Any]:
+        levels = self.eps * 255
+        whole = self.norm == "linf" and abs(levels - round(levels)) < 1e-6
+        size = f"{levels:.0f}/255" if whole else f"{self.eps:g}"
+        unit = "pixels" if self.norm == "l0" else f"in {_NORM_NAMES[self.norm]}"
+        return {"threat": self.norm, "eps": self.eps, "changes": f"changes of up to {size} {unit}"}
+
+    def control(self) -> Attack:
+        return self.suite.control()
+
+    def run(self, everything: list[Trials]) -> None:
+        self.note_randomness(everything)
+        for trials, chunk, first in self.chunks(everything):
+            victim, here = trials.defense.victim, set(range(first, first + len(chunk)))
+            for attack in (suite.CLEAN, self.control()):
+                trials.run(attack, chunk, first, here)
+            for attack in self.suite.white_box(victim) if self.differentiable else ():
+                trials.run(attack, chunk, first, here - trials.broken("clean", "white-box"))
+            survivors = here - trials.broken("clean", "white-box")
+            trials.run(self.suite.black_box(victim), chunk, first, survivors)
+            if self.differentiable:
+                self.probe(trials, self.suite.longer(victim), chunk, first, survivors)
+                for attack in self.suite.budgets(victim):
+                    trials.run(attack, chunk, first, range(self.preset.studied))
+                unlimited = suite.unlimited(victim, self.preset)
+                self.probe(trials, unlimited, chunk, first, here - trials.broken("clean"))
+        for trials in everything if self.differentiable else ():
+            self.probe_gradient(trials)

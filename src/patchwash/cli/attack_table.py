@@ -1,0 +1,107 @@
+"""The attacks of `patchwash attack`, each with the options that it takes."""
+
+from pathlib import Path
+from typing import Any
+
+from patchwash.errors import PatchwashError
+
+_SHAPE = ("patch_size", "patches", "shape", "smooth", "print_size")
+_POSE = ("rotation", "shift", "camera")
+_GRADIENT = ("steps", "through", "eot_samples")
+_PATCH = ("tv_weight", "print_weight", "palette", "stealth", *_GRADIENT, *_SHAPE, *_POSE)
+_BALL = ("eps", "norm")
+
+_PHYSICAL = {
+    "paste": ("patch", "copies", "print_size", *_POSE),
+    "lavan": _PATCH,
+    "universal-patch": ("batch_size", *_PATCH),
+    "patch-search": ("queries", *_SHAPE),
+    "eot-image": ("steps", "eps", "lab_weight"),
+}
+MINIMUM_NORM = {
+    "fmn": ("norm", *_GRADIENT),
+    "deepfool": ("norm", *_GRADIENT),
+    "carlini-wagner": ("norm", "kappa", *_GRADIENT),
+    "lbfgs": _GRADIENT,
+    "jsma": _GRADIENT,
+    "zoo": ("queries",),
+    "boundary": ("queries",),
+}
+ATTACKS = {
+    **_PHYSICAL,
+    "fgsm": (*_BALL, "through", "eot_samples"),
+    "bim": ("step_size", *_BALL, *_GRADIENT),
+    "least-likely": ("step_size", *_BALL, *_GRADIENT),
+    "pgd": ("step_size", "restarts", *_BALL, *_GRADIENT),
+    "apgd": ("loss", "restarts", *_BALL, *_GRADIENT),
+    "universal-perturbation": ("batch_size", *_BALL, *_GRADIENT),
+    **MINIMUM_NORM,
+    "square": ("queries", *_BALL),
+    "bandits": ("queries", *_BALL),
+    "spsa": ("queries", "eps"),
+    "one-pixel": ("queries", "pixels"),
+    "transfer": ("source", "steps", *_BALL),
+    "substitute": ("queries", "steps", *_BALL),
+}
+ALIASES = {"cw": "carlini-wagner", "l-bfgs": "lbfgs", "least-likely-class": "least-likely"}
+
+
+def needs_gradients(method: str) -> bool:
+    return not {"patch", "queries", "source"} & {*ATTACKS[method]}
+
+
+def keywords_for(method: str, given: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """The options as the Python functions take them, for images of this shape."""
+    if method in _PHYSICAL and method != "eot-image":
+        return _patch_keywords(method, given)
+    from patchwash.models.load import load_classifier
+    from patchwash.threats.ball import check_eps, parse_norm, usual_eps
+
+    keywords = given | ({} if method in _PHYSICAL else {"eight_bit": True})
+    if "source" in given:
+        keywords["source"] = [load_classifier(name) for name in given["source"]]
+    if "eps" in ATTACKS[method]:
+        norm = parse_norm(given.get("norm", "linf"))
+        usual = 16 / 255 if method == "eot-image" else usual_eps(norm, shape)
+        keywords["eps"] = eps = check_eps(given.get("eps", usual), norm)
+        if not (levels := int(eps * 255 + 1 / 8)):  # 0.031 means 8/255
+            raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
+        if norm == "linf":
+            keywords["eps"] = levels / 255
+    return keywords
+
+
+def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
+    from dataclasses import replace
+
+    import torch
+    from PIL import ImageColor
+
+    from patchwash.attacks import Camera, Pose
+    from patchwash.attacks.trained_patch import universal_pose
+    from patchwash.data.patch_file import load_patch
+    from patchwash.scene.pose import imagenet_patch_pose
+
+    keywords = {k: v for k, v in given.items() if k not in (*_POSE, "print_size", "patch")}
+    if given.keys() & set(_POSE):
+        pose = {
+            "paste": imagenet_patch_pose(given.get("copies", 1)),
+            "universal-patch": universal_pose(given.get("patches", 1)),
+        }.get(method, Pose())
+        if given.get("camera"):
+            keywords["camera"] = Camera()
+            pose = replace(pose, scale=(0.8, 1.1), perspective=0.15, bilinear=True)
+        keywords["pose"] = replace(
+            pose, **{k: given[k] for k in ("rotation", "shift") if k in given}
+        )
+    if given.get("shape", "square") not in ("square", "round"):
+        stencil = load_patch(Path(given["shape"]))
+        opaque = bool(torch.all(stencil.outline == 1))
+        keywords["shape"] = (stencil.colours.mean(0) if opaque else stencil.outline) > 0.5
+    if "palette" in given:
+        try:
+            colours = [ImageColor.getrgb(name.strip()) for name in given["palette"].split(",")]
+        except ValueError as error:
+            raise PatchwashError(f"--palette: {error}") from error
+        keywords["palette"] = tuple(tuple(v / 255 for v in colour[:3]) for colour in colours)
+    return keywords

@@ -1,0 +1,61 @@
+"""`patchwash train flag`."""
+
+from typing import Annotated
+
+import typer
+
+from patchwash.cli import options, training
+from patchwash.cli.console import progress_bar
+
+
+def flag(
+    model: options.Model,
+    data: options.Data,
+    output: training.Output,
+    method: Annotated[
+        str, typer.Option(help="subnetwork, density, uncertainty, combined, pca or blur.")
+    ] = "subnetwork",
+    false_alarms: Annotated[
+        float, typer.Option(help="The share of clean images that it may flag.")
+    ] = 0.05,
+    eps: Annotated[
+        float | None, options.eps_option("Of the attacks that subnetwork and combined learn from.")
+    ] = None,
+    norm: Annotated[str | None, typer.Option(help="Theirs: linf (the default) or l2.")] = None,
+    layer: Annotated[
+        str | None, typer.Option(help="The layer that a subnetwork reads; by default an early one.")
+    ] = None,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Train a subnetwork against an attack aimed at it.")
+    ] = False,
+    sigma: Annotated[
+        float | None,
+        typer.Option(help="Fix that attack's weight on the flag, from 0 to 1. Implies --dynamic."),
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="Of a subnetwork's training.")] = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Fit a flag for adversarial inputs to a model, which stays as it is."""
+    training.check_output(output, overwrite)
+    from patchwash.models.load import load_classifier
+    from patchwash.train.flags import fit_flag
+
+    classifier = load_classifier(model)
+    with progress_bar("Preparing") as update:
+        fit_flag(
+            method,
+            classifier,
+            data,
+            false_alarms=false_alarms,
+            eps=eps,
+            norm=norm,
+            layer=layer,
+            dynamic=dynamic,
+            sigma=sigma,
+            epochs=epochs,
+            seed=seed,
+            output=output,
+            on_progress=update,
+        )
+    print(output)

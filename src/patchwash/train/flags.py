@@ -1,0 +1,192 @@
+"""Fit a flag to a model, and calibrate it on images that the fit has not seen."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchwash.attacks.batch import Batch, pass_size
+from patchwash.data.labelled import LabelledImages
+from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.flag.adversary import REACH, dynamic_step, slopes, static_attack
+from patchwash.flag.artifacts import Combined
+from patchwash.flag.base import Flag, least_images
+from patchwash.flag.files import KINDS, save
+from patchwash.flag.subnetwork import Subnetwork
+from patchwash.models.fit import Data, load_data_for
+from patchwash.models.frozen import frozen
+from patchwash.models.isolation import isolated
+from patchwash.threats.ball import Ball, check_eps, parse_norm, usual_eps
+from patchwash.train.loop import _checked_path, fit
+
+Progress = Callable[[int, int, str], None]
+
+_LEAST_FITTED, _MOST_FITTED = 8, 10_000
+_ALARMS_SEEN = 100  # enough calibration images to see this many false alarms, if there are
+_MOST_WEIGHED = 500
+_ATTACK_STEPS, _LEAST_BUDGET = 5, 0.25
+_STEPS, _MOST_EPOCHS, _BATCH_SIZE, _LEARNING_RATE = 300, 20, 64, 1e-2
+_SETTINGS = {
+    "subnetwork": ("eps", "norm", "layer", "dynamic", "sigma", "epochs"),
+    "combined": ("eps", "norm"),
+}
+
+
+@dataclass(frozen=True)
+class FlagLoss:
+    """`loss(subnetwork, images, labels)`: tell attacked copies of half the images from the rest.
+
+    The attack is BIM, with between a quarter of `eps` and all of it. The `dynamic` adversary of
+    Metzen et al. (2017) also aims at the flag, with a weight `sigma` that is random unless given.
+    """
+
+    eps: float
+    norm: str | float = "linf"
+    dynamic: bool = False
+    sigma: float | None = None
+
+    def __post_init__(self) -> None:
+        check_eps(self.eps, parse_norm(self.norm))
+        if self.sigma is not None and not 0 <= self.sigma <= 1:
+            raise PatchwashError(f"sigma is a weight from 0 to 1, not {self.sigma:g}")
+
+    def __call__(
+        self, flag: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
+    ) -> Tensor:
+        if not isinstance(flag, Subnetwork):
+            raise PatchwashError(f"FlagLoss trains a flag.Subnetwork, not {type(flag).__name__}")
+        flag.check_fits(images)
+        half = (len(images) + 1) // 2
+        attacked = self._attack(flag, Batch.checked(images[:half], labels[:half], None))
+        measures = flag.measure(flag.see(torch.cat([attacked, images[-half:]])))
+        truth = (torch.arange(2 * half) < half).to(measures)
+        return functional.binary_cross_entropy_with_logits(measures, truth)
+
+    def _attack(self, flag: Flag, batch: Batch) -> Tensor:
+        share = _LEAST_BUDGET + (1 - _LEAST_BUDGET) * torch.rand(()).item()
+        ball, current = Ball(self.eps * share, parse_norm(self.norm)), batch.images.float()
+        sigma = current.new_tensor(self.sigma or 0)
+        if self.dynamic and self.sigma is None:
+            sigma = torch.rand(len(batch)).to(current)
+        with frozen(flag):
+            for _ in range(_ATTACK_STEPS):
+                here = slopes(flag, current, batch, of_score=bool(sigma.any()))
+                if not here.of_gap.any():
+                    raise PatchwashError("the model has no gradient by its input to attack along")
+                step = dynamic_step(ball, here, sigma) * REACH * ball.eps / _ATTACK_STEPS
+                current = ball.project(current - step, batch.images.float())
+        return current
+
+
+def fit_flag(
+    kind: str,
+    model: nn.Module,
+    data: Data,
+    *,
+    false_alarms: float = 0.05,
+    eps: float | None = None,
+    norm: str | float | None = None,
+    layer: str | None = None,
+    dynamic: bool = False,
+    sigma: float | None = None,
+    epochs: int | None = None,
+    seed: int = 0,
+    output: str | os.PathLike[str] | None = None,
+    on_progress: Progress | None = None,
+) -> Flag:
+    """A calibrated flag of this kind. See docs/flags.md.
+
+    With `output` it is saved there, and repeating a subnetwork's stopped training resumes it.
+    """
+    check_choice("flag", kind := kind.lower(), KINDS)
+    given = eps, norm, layer, dynamic or None, sigma, epochs
+    for name, value in zip(_SETTINGS["subnetwork"], given, strict=True):
+        if value is not None and name not in _SETTINGS.get(kind, ()):
+            raise PatchwashError(f"{name} does not apply to the flag {kind}")
+    check_at_least(1, epochs=epochs)
+    path = None if output is None else _checked_path(output)
+    least = least_images(false_alarms)
+    wanted = max(least, math.ceil(_ALARMS_SEEN / false_alarms))
+    images = load_data_for(model, data, _MOST_FITTED + wanted, training=True)
+    if len(images) < least + _LEAST_FITTED:
+        raise PatchwashError(
+            f"a flag with a false-alarm rate of {false_alarms:g} takes at least "
+            f"{least + _LEAST_FITTED} images, not {len(images)}: add some, or allow more alarms"
+        )
+    count = len(images) - max(least, min(wanted, len(images) // 3))
+    shape, norm = tuple(images[0][0].shape), parse_norm(norm or "linf")
+    loss = FlagLoss(usual_eps(norm, shape) if eps is None else eps, norm, dynamic, sigma)
+    weights = path and path.with_name(f"{path.name}.unfinished.safetensors")
+
+    def batches(rows: range, label: str) -> Iterator[tuple[Tensor, Tensor]]:
+        size = pass_size(images.stack([0]))
+        for first in range(0, len(rows), size):
+            some = rows[first : first + size]
+            yield images.stack(some), torch.tensor(images.labels[some.start : some.stop])
+            if on_progress:
+                on_progress(first + len(some), len(rows), label)
+
+    with isolated("cannot fit the flag"), torch.inference_mode(False), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        flag = (
+            Subnetwork(model, shape, layer) if kind == "subnetwork" else KINDS[kind](model, shape)
+        )
+        with flag.seeded(seed):
+            known = count - min(_MOST_WEIGHED, count // 3) if kind == "combined" else count
+            flag.learn(batches(range(known), "Reading"))
+            if isinstance(flag, Combined):
+                _weigh(flag, batches(range(known, count), "Attacking"), loss, seed)
+            if isinstance(flag, Subnetwork):
+                _train(flag, images.first(count), loss, epochs, seed, weights, on_progress)
+            held_out = batches(range(count, len(images)), "Calibrating")
+            flag.calibrate((clean for clean, _ in held_out), false_alarms)
+    if path and weights:
+        save(flag, path)
+        if isinstance(flag, Subnetwork):
+            weights.unlink()
+    return flag.requires_grad_(False).eval()
+
+
+def _train(
+    flag: Subnetwork,
+    images: LabelledImages,
+    loss: FlagLoss,
+    epochs: int | None,
+    seed: int,
+    output: Path | None,
+    on_progress: Progress | None,
+) -> None:
+    size = _BATCH_SIZE if max(flag.shape) <= 64 else _BATCH_SIZE // 4
+    fit(
+        flag,
+        images,
+        loss,
+        epochs=epochs or min(_MOST_EPOCHS, math.ceil(_STEPS * size / len(images))),
+        batch_size=size,
+        learning_rate=_LEARNING_RATE,
+        seed=seed,
+        output=output,
+        on_progress=on_progress,
+    )
+
+
+def _weigh(
+    flag: Combined, batches: Iterator[tuple[Tensor, Tensor]], loss: FlagLoss, seed: int
+) -> None:
+    """On the paper's two BIMs: one stops at the boundary, and one takes all its steps."""
+    clean, adversarial = [], []
+    for images, labels in batches:
+        clean.append(flag.both(seen := flag.see(images)))
+        batch = Batch.checked(seen.images, labels, None)
+        for stop in (True, False):
+            found = static_attack(
+                flag.model, batch, Ball(loss.eps, parse_norm(loss.norm)), seed, stop
+            )
+            counted = found.success & (seen.classes == batch.labels)
+            adversarial.append(flag.both(flag.see(found.images))[counted])
+    flag.weigh(torch.cat(clean), torch.cat(adversarial))
