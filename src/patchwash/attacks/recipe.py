@@ -21,7 +21,7 @@ _STEALTHY_STEP = 0.03  # large steps are themselves the noise that a cleaner loo
 
 @dataclass(frozen=True)
 class PatchRecipe:
-    """See docs/attacks.md for each setting."""
+    """See docs/patches.md for each setting."""
 
     patch_size: int | None = None
     patches: int = 1

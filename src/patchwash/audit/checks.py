@@ -53,7 +53,14 @@ def gradient_helps(victim: Victim, batch: Batch, seed: int) -> list[bool]:
             (gradient,) = torch.autograd.grad(loss.sum(), images, materialize_grads=True)
         gradient = gradient.nan_to_num()
         sides = [(images + s * _PROBE_STEP * gradient.sign()).clamp(0, 1) for s in (-1, 1)]
-        down, up = (victim.judge(side, batch)[0] for side in sides)
+
+        def loss_at(side: torch.Tensor) -> torch.Tensor:
+            if not victim.is_random:
+                return victim.judge(side, batch)[0]
+            with victim.session(seed, side.device):  # the same draws on both sides
+                return judge_logits(victim.search_logits(side, "gradient"), side, batch)[0]
+
+        down, up = map(loss_at, sides)
         promised = (gradient * (sides[1] - sides[0])).sum((1, 2, 3))
         # An image that is already far past the boundary has no loss left to lower.
         return ((up - down > _KEPT_PROMISE * promised) | (loss < 1e-6)).tolist()

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from patchwash import attacks
 from patchwash.attacks.batch import Batch
+from patchwash.attacks.fixed_budget import wrong_classes
+from patchwash.attacks.job import job_for
 from patchwash.attacks.victim import Victim
 from patchwash.audit.presets import Preset
 from patchwash.audit.suite import LONGER, Attack, Attempt, Family, calling
@@ -42,6 +45,7 @@ class NormSuite:
         found = [self._leading(victim, "white-box", steps)]
         if self.norm == "l0":
             found.append(self._attack("JSMA", "white-box", attacks.jsma, victim))
+            found.append(Attack("targeted FMN", "white-box", partial(self._aim_pixels, victim), 0))
         else:
             aims = {"loss": "dlr", "classes": self.preset.targets, "steps": steps}
             found.append(self._attack("targeted APGD", "white-box", attacks.apgd, victim, **aims))
@@ -85,6 +89,21 @@ class NormSuite:
             self._attack("FGSM", "white-box", attacks.fgsm, victim),
             self._attack("PGD", "white-box", attacks.pgd, victim, **whole),
         ]
+
+    def _aim_pixels(self, victim: Victim, batch: Batch, positions: list[int], seed: int) -> Attempt:
+        """The class that needs the fewest pixels is often not the one that an attack heads for."""
+        with job_for(victim, batch.images, batch.labels, None, seed=seed) as job:
+            aims = wrong_classes(job).T[: self.preset.targets]
+        images, rows, blind = batch.images.clone(), batch.rows(), torch.ones_like(aims[0]).bool()
+        for aim in aims:
+            attack = self._leading(victim, "white-box", self.preset.steps, target=aim[rows])
+            attempt = attack.run(batch[rows], positions, seed)
+            assert attempt.inconclusive is not None
+            images[rows], blind[rows] = attempt.images, blind[rows] & attempt.inconclusive
+            rows = rows[size_of(attempt.images - batch.images[rows], "l0") == 0]
+            if not len(rows):
+                break
+        return Attempt(images, inconclusive=blind)
 
     def _leading(self, victim: Victim, family: Family, steps: int, **options: Any) -> Attack:
         if self.norm == "l0":

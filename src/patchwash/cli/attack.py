@@ -33,7 +33,7 @@ def attack(
         str | None, typer.Option(help="How gradients pass the defence: bpda, gradient or bypass.")
     ] = None,
     eot_samples: Annotated[int | None, _count("Draws of a random model in each step.")] = None,
-    eps: Annotated[float | None, options.eps_option("By default as usual for the size.")] = None,
+    eps: options.UsualEps = None,
     norm: Annotated[str | None, typer.Option(help="linf, l2 or, for some attacks, l0.")] = None,
     stealth: Annotated[float | None, _count("The weight of hiding from the defence.", 0)] = None,
     steps: Annotated[int | None, _count("Each attack has its default.")] = None,

@@ -26,7 +26,7 @@ def audit(
         ),
     ] = None,
     threat: Annotated[str, typer.Option(help="patch, linf, l2 or l0.")] = "patch",
-    eps: Annotated[float | None, options.eps_option("By default as usual for the size.")] = None,
+    eps: options.UsualEps = None,
     transfer: Annotated[
         list[str] | None, typer.Option(help="Another model for the transfer matrix; repeatable.")
     ] = None,

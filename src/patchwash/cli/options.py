@@ -61,6 +61,12 @@ def eps_option(help: str = "") -> Any:
     )
 
 
+UsualEps = Annotated[
+    float | None,
+    eps_option("In L-infinity, by default 4/255; under 64 px, 8/255 in colour and 0.1 in grey."),
+]
+
+
 def check_output(path: Path, overwrite: bool) -> None:
     """Refuse before the work starts, not after it."""
     if path.is_dir():

@@ -6,7 +6,7 @@ import typer
 
 from patchwash.cli import options, training
 from patchwash.cli.console import print_note
-from patchwash.cli.train_models import Epochs, _usual_epochs
+from patchwash.cli.train_models import Epochs, usual_epochs
 
 _NOISY_EPOCHS = 8
 
@@ -15,9 +15,7 @@ def ibp(
     data: options.Data,
     output: training.Output,
     model: training.Start = training.NET,
-    eps: Annotated[
-        float | None, options.eps_option("For each pixel; the default is that of `adversarial`.")
-    ] = None,
+    eps: options.UsualEps = None,
     kappa: Annotated[
         float, typer.Option(help="The plain loss's final share, which buys clean accuracy.")
     ] = 0.0,
@@ -43,7 +41,7 @@ def ibp(
         loss,
         output,
         lipschitz=lipschitz,
-        epochs=epochs or _usual_epochs(model),
+        epochs=epochs or usual_epochs(model),
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,
@@ -85,7 +83,7 @@ def pixel_dp(
         images,
         cross_entropy,
         output,
-        epochs=epochs or min(_NOISY_EPOCHS, _usual_epochs(model)),
+        epochs=epochs or min(_NOISY_EPOCHS, usual_epochs(model)),
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,

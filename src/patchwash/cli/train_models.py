@@ -35,6 +35,7 @@ def classifier(
     data: options.Data,
     output: training.Output,
     model: training.Start = training.NET,
+    lipschitz: training.Lipschitz = 0.0,
     epochs: Epochs = None,
     batch_size: training.BatchSize = None,
     learning_rate: training.LearningRate = None,
@@ -50,7 +51,8 @@ def classifier(
         *training.prepare(model, data, limit, seed),
         cross_entropy,
         output,
-        epochs=epochs or _usual_epochs(model),
+        lipschitz=lipschitz,
+        epochs=epochs or usual_epochs(model),
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,
@@ -62,13 +64,7 @@ def adversarial(
     output: training.Output,
     model: training.Start = training.NET,
     method: Annotated[str, typer.Option(help=f"{', '.join(_METHODS)}.")] = "pgd",
-    eps: Annotated[
-        float | None,
-        options.eps_option(
-            "By default 0.1 for grey images up to 64 px, 8/255 for colour ones, "
-            "and 4/255 for larger images."
-        ),
-    ] = None,
+    eps: options.UsualEps = None,
     norm: Annotated[str | None, typer.Option(help="linf (the default) or l2.")] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, help=f"Attack steps at the end; by default {_STEPS}.")
@@ -76,6 +72,7 @@ def adversarial(
     patch_size: Annotated[
         int | None, typer.Option(min=1, help=f"{_PATCH_HELP} By default {_PATCH_SIZE}.")
     ] = None,
+    lipschitz: training.Lipschitz = 0.0,
     epochs: Epochs = None,
     batch_size: training.BatchSize = None,
     learning_rate: training.LearningRate = None,
@@ -90,13 +87,12 @@ def adversarial(
         if value is not None and option not in _METHODS[method]:
             raise PatchwashError(f"--{option} does not apply to --method {method}")
     training.check_output(output, overwrite)
-    from patchwash.threats.ball import parse_norm
+    from patchwash.threats.ball import check_eps, parse_norm, usual_eps
     from patchwash.train.losses import PatchLoss, PgdLoss
 
-    if (norm := parse_norm(norm or "linf")) != "linf" and eps is None:
-        raise PatchwashError(f"--norm {norm} has no usual budget: give one with --eps")
+    norm = parse_norm(norm or "linf")
     net, images = training.prepare(model, data, limit, seed)
-    eps = _usual_eps(*images[0][0].shape) if eps is None else eps
+    eps = usual_eps(norm, images[0][0].shape) if eps is None else check_eps(eps, norm)
     steps = 1 if method == "fgsm" else steps or _STEPS
     loss: Loss = (
         PatchLoss(patch_size or _PATCH_SIZE, steps)
@@ -109,7 +105,8 @@ def adversarial(
         images,
         loss,
         output,
-        epochs=epochs or (_FEW_EPOCHS if method == "fgsm" else _usual_epochs(model)),
+        lipschitz=lipschitz,
+        epochs=epochs or (_FEW_EPOCHS if method == "fgsm" else usual_epochs(model)),
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,
@@ -124,6 +121,7 @@ def masked(
     model: training.Start = training.NET,
     patch_size: Annotated[int, typer.Option(min=1, help=_PATCH_HELP)] = _PATCH_SIZE,
     masks_per_side: Annotated[int, typer.Option(min=1, help="As it will be certified.")] = 6,
+    lipschitz: training.Lipschitz = 0.0,
     epochs: Epochs = None,
     batch_size: training.BatchSize = None,
     learning_rate: training.LearningRate = None,
@@ -139,29 +137,26 @@ def masked(
         *training.prepare(model, data, limit, seed),
         MaskedLoss(patch_size, masks_per_side),
         output,
-        epochs=epochs or _usual_epochs(model),
+        lipschitz=lipschitz,
+        epochs=epochs or usual_epochs(model),
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,
     )
 
 
-def _usual_epochs(model: str) -> int:
+def usual_epochs(model: str) -> int:
     return _EPOCHS if training.is_new(model) else _FEW_EPOCHS
-
-
-def _usual_eps(channels: int, height: int, width: int) -> float:
-    """The budgets of the literature on Fashion-MNIST, CIFAR-10 and ImageNet."""
-    return 4 / 255 if max(height, width) > 64 else 0.1 if channels == 1 else 8 / 255
 
 
 def _warn_if_collapsed(model: "nn.Module", data: "LabelledImages", eps: float, norm: str) -> None:
     """A model can learn to beat one step and nothing else: "catastrophic overfitting"."""
     from patchwash.attacks import apgd, fgsm
     from patchwash.attacks.batch import read_batch
+    from patchwash.models.hardware import device_of
 
     sample = data.first(_CHECKED_IMAGES)
-    batch = read_batch(sample, range(len(sample)), next(model.parameters()).device)
+    batch = read_batch(sample, range(len(sample)), device_of(model))
     arguments = model, batch.images, batch.labels
     one = int((~fgsm(*arguments, eps=eps, norm=norm).success).sum())
     many = int((~apgd(*arguments, eps=eps, norm=norm, steps=10).success).sum())
