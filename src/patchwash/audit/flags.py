@@ -21,7 +21,8 @@ from patchwash.flag.files import check_fitted_to, load
 from patchwash.threats.ball import Ball
 
 _STATIC, _ADAPTIVE = "static BIM", "adaptive attack"
-_LEAST_STEPS = 40
+_LEAST_STEPS, _LONG_STEPS = 40, 300
+_ROUTED = 0.25  # an AUC so far below chance that a longer attack would change no conclusion
 _COLUMNS = ["Flag", "Attack", "Examples", "AUC", "False alarms", "Caught", "Wrong and unflagged"]
 _METHOD = (
     "An example counts if its original is classified correctly and the attack changes that. The "
@@ -125,19 +126,25 @@ def _trial(
 ) -> tuple[Tensor, ...]:
     """Clean scores and hits. Then, a row for each attack: scores, errors, and blind searches."""
     logits, clean = flag.read(batch.images)
-    eps, norm, seed = campaign.eps, campaign.norm, campaign.seed
-    static = static_attack(model, batch, Ball(eps, norm), seed)
-    steps = max(_LEAST_STEPS, campaign.preset.steps)
-    try:
-        adaptive = evade(
-            flag, batch.images, batch.labels, eps=eps, norm=norm, steps=steps, seed=seed
-        )
-    except GradientError as error:
-        adaptive = cast(Evasion, error.result)
+    static = static_attack(model, batch, Ball(campaign.eps, campaign.norm), campaign.seed)
+    right, steps = logits.argmax(1) == batch.labels, max(_LEAST_STEPS, campaign.preset.steps)
+    adaptive = _evade(campaign, flag, batch, steps)
+    examples = adaptive.score[right & adaptive.fooled & ~adaptive.inconclusive]
+    # A short attack flatters a flag that was trained against such attacks.
+    if steps < _LONG_STEPS and len(examples) and auc(clean, examples) > _ROUTED:
+        adaptive = _evade(campaign, flag, batch, _LONG_STEPS)
     return (
         clean,
-        logits.argmax(1) == batch.labels,
+        right,
         torch.stack([flag.score(static.images), adaptive.score]),
         torch.stack([static.success, adaptive.fooled]),
         torch.stack([static.inconclusive, adaptive.inconclusive]),
     )
+
+
+def _evade(campaign: NormCampaign, flag: Flag, batch: Batch, steps: int) -> Evasion:
+    eps, norm, seed = campaign.eps, campaign.norm, campaign.seed
+    try:
+        return evade(flag, batch.images, batch.labels, eps=eps, norm=norm, steps=steps, seed=seed)
+    except GradientError as error:
+        return cast(Evasion, error.result)
