@@ -63,7 +63,7 @@ class Case:
         given = self.images[:1], self.labels[:1]
         pw.attacks.fgsm(self.model, *given, eps=0.1)
         foolbox.attacks.FGSM()(self.foolbox, *given, epsilons=0.1)
-        self.art.loss_gradient(*(each.numpy() for each in given))
+        self.art.predict(given[0].numpy())
 
     def measure(self, attack, norm, eps, target):
         """Accuracy left in percent within `eps` or, without one, the median distance; seconds."""
