@@ -57,6 +57,9 @@ def ignored_result(self, x):
         lambda s, x: x[:, :1] * x.new_tensor([1.0, -2.0]).view(2, 1, 1),
         lambda s, x: x.permute(0, 2, 3, 1).contiguous() @ s.conv.weight[:2, :, 0, 0].T,
         lambda s, x: torch.cat(x.chunk(2, 2)[::-1], 1).flip(3)[..., ::2],
+        lambda s, x: F.prelu(x, s.conv.bias) + F.prelu(x.flatten(1), s.state).view_as(x),
+        lambda s, x: x.amax((-1, -2)) + x.amax((2, 3), keepdim=True).flatten(1),
+        lambda s, x: x.unbind(1)[0] - x.unbind(-3)[2],
         lambda s, x: F.pad(x, (1, 0, -1, 2), value=0.3),
         lambda s, x: F.conv2d(x, torch.ones(3, 1, 2, 4), padding="same", groups=3),
     ],
@@ -134,6 +137,8 @@ SCRIPTED = torch.jit.CompilationUnit("def double(x):\n    return x + x\n").doubl
         (lambda s, x: F.dropout(x), "dropout in training mode"),
         (lambda s, x: nn.BatchNorm2d.forward(NO_STATISTICS, x), "without running statistics"),
         (lambda s, x: x - x.mean(0, keepdim=True), "mean across the batch"),
+        (lambda s, x: x.amax(1), "amax over anything but"),
+        (lambda s, x: x.unbind(0)[0], "unbind across the batch"),
         (lambda s, x: x.flip(0), "flip across the batch"),
         (lambda s, x: x.transpose_(1, 2), "transpose in place"),
         (lambda s, x: x.half().float(), "change of precision"),
@@ -159,6 +164,24 @@ def test_names_the_layer():
     model = nn.Sequential(nn.Flatten(), nn.Sequential(nn.Linear(48, 2), nn.LayerNorm(2)))
     with pytest.raises(PatchwashError, match=r"layer_norm in 1\.1 is not supported"):
         certify.lipschitz(model, IMAGES)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_prelu_of_either_sign_and_global_max_pooling_are_bounded(seed):
+    model = Around(lambda s, x: F.prelu(x, torch.tensor([-0.7, 0.2, 1.5])).amax((2, 3)))
+    generator = torch.Generator().manual_seed(seed)
+    model.conv.weight.data.normal_(generator=generator)
+    image = IMAGES[seed, None, :, :2, :1]
+    tried = (image + 0.3 * torch.randn(2000, 3, 2, 1, generator=generator).sign()).clamp(0, 1)
+    logits, label = model(tried), model(image).argmax(1)
+    lower, upper = certify.output_bounds(model, image, 0.3)
+    assert ((lower <= logits) & (logits <= upper)).all()
+    stretch = (logits - model(image)).norm(dim=1) / (tried - image).flatten(1).norm(dim=1)
+    assert stretch.max() <= certify.lipschitz(model, image).overall
+    (verdict,) = certify.exact(model, image, label, 0.3).verdicts
+    assert verdict == "counter-example" or (
+        verdict == "verified" and (logits.argmax(1) == label).all()
+    )
 
 
 METHODS = {
@@ -188,6 +211,7 @@ def test_checks_its_input(random_case, method):
     for case, message in [
         ((model, images * 255, labels), "divide by 255"),
         ((model, images, labels[:2]), "one per image"),
+        ((model, images, ["cat"] * len(images)), r"one per image, not \['cat'"),
         ((model, images, labels + 3), "3 classes"),
         ((model, images[:, :, :3], labels), "fails on inputs"),
         ((model.stem, images, labels), "N x classes"),

@@ -162,6 +162,36 @@ def test_the_majority_is_right_where_a_few_draws_are_not():
     assert Majority(noisy)(images).argmax(1).equal(truth)
 
 
+def test_a_model_may_squeeze_its_only_image_away():
+    model = linear()
+    model.register_forward_hook(lambda module, inputs, logits: logits.squeeze())
+    assert PixelDP(model, draws=1)(torch.rand(1, *SHAPE)).shape == (1, 2)
+
+
+@pytest.mark.parametrize("noise", ORDERS)
+def test_a_model_wrapped_in_inference_mode_certifies_and_trains(noise):
+    model, images = linear(), torch.rand(4, *SHAPE)
+    with torch.inference_mode():
+        noisy = PixelDP(model, 0.01, noise, first_layer="normalise", shape=SHAPE)
+        found = pw.certify.pixel_dp(noisy, images, draws=50)
+    assert found.radius.any() and found.radius.equal(
+        pw.certify.pixel_dp(noisy, images, draws=50).radius
+    )
+    noisy.train()(images).sum().backward()
+    assert model[1].weight.grad.any()
+
+
+def test_other_certificates_name_the_right_one():
+    with pytest.raises(pw.PatchwashError, match="only pixel-dp"):
+        pw.certify.ibp(Classifier(PixelDP(linear())), torch.rand(1, *SHAPE), [0])
+
+
+def hooked():
+    model = linear()
+    model.register_forward_pre_hook(lambda module, inputs: 1 - inputs[0])
+    return model
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)
@@ -176,6 +206,7 @@ class Residual(nn.Sequential):
         (linear(), {"first_layer": "Normalize"}, "needs shape"),
         (linear(), {"first_layer": "parseval", "shape": (1, 5, 5)}, "fails on images of shape"),
         (nn.Sequential(nn.ReLU(), linear()), {"first_layer": "parseval"}, "ReLU comes first"),
+        (hooked(), {"first_layer": "normalise", "shape": SHAPE}, "computes something else"),
         (Residual(nn.Linear(4, 4)), {"first_layer": "parseval"}, "Residual comes first"),
     ],
 )
@@ -190,6 +221,7 @@ def test_bad_models_are_refused(model, options, message):
         (linear(), {}, "not a PixelDP model"),
         (Classifier(PixelDP(linear()), mean=[0], std=[0.1]), {}, "nothing in front"),
         (PixelDP(linear()).half(), {}, "too coarse"),
+        (PixelDP(linear().append(nn.BatchNorm1d(2, track_running_stats=False))), {}, "mixes"),
         (PixelDP(nn.Identity()), {}, "N x classes"),
         (PixelDP(linear()), {"confidence": 99}, "between 0 and 1"),
         (PixelDP(linear()), {"norm": "linf"}, "unknown norm"),

@@ -117,6 +117,21 @@ def test_certifies_within_a_norm(cli, greys, tmp_path, arguments, certified, ver
         assert result.out.splitlines()[-1].startswith("overall")
 
 
+@pytest.mark.parametrize(
+    ("method", "usual"), [("ibp", 8 / 255), ("exact", 8 / 255), ("lipschitz", 0.5)]
+)
+def test_the_default_budget_is_that_of_training(cli, greys, tmp_path, method, usual):
+    assert cli("certify", method, *greys, "-o", tmp_path / "result.json").status == 0
+    assert json.loads((tmp_path / "result.json").read_text())["eps"] == usual
+
+
+def test_a_budget_of_8_is_a_slip_and_one_of_0_is_not(cli, greys):
+    slip = cli("certify", "ibp", *greys, "--eps", 8)
+    assert (slip.status, slip.out) == (1, "") and "8/255" in slip.err
+    certified = cli("certify", "ibp", *greys, "--eps", 0).out.splitlines()[2]
+    assert certified.split()[:3] == ["certified", "accuracy", "100.0%"]
+
+
 def test_names_an_unsupported_layer(cli, greys):
     result = cli("certify", "ibp", *greys[:-1], greys[-1].replace(":model", ":gelu"))
     assert (result.status, result.out) == (1, "")

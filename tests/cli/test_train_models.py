@@ -171,10 +171,11 @@ def test_other_files_are_refused_by_name():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("adversarial --eps 8", "write 8/255"),
+        ("adversarial --eps 8", "write eps as 8/255"),
+        ("adversarial --eps 0.7", "write 8/255"),
+        ("ibp --eps 0", "above 0"),
         ("adversarial --eps 1/0", "such as 0.1 or 8/255"),
         ("adversarial --eps nan", "such as 0.1 or 8/255"),
-        ("adversarial --norm l2", "--eps"),
         ("adversarial --method trades", "unknown method"),
         ("adversarial --method patch --eps 0.1", "--eps does not apply"),
         ("adversarial --patch-size 3", "--patch-size does not apply"),
@@ -184,6 +185,11 @@ def test_other_files_are_refused_by_name():
 def test_bad_options_leave_nothing_behind(cli, arguments, message):
     result = train(cli, *arguments.split())
     assert result.status and message in result.err and not list(Path().glob("net*"))
+
+
+def test_l2_has_the_usual_budget_of_the_attacks(cli):
+    result = train(cli, "adversarial", "--norm", "l2", "--epochs", 1)
+    assert result.status == 0 and "PgdLoss(eps=1.5, steps=5, norm='l2')" in result.err
 
 
 def test_a_model_that_beats_only_one_step_is_reported():

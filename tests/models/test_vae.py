@@ -115,7 +115,7 @@ def test_gradients_find_smaller_changes_than_a_search_by_labels(trained):
 
 
 def test_the_search_is_never_certified_as_if_it_were_constant(trained):
-    with pytest.raises(pw.PatchwashError):
+    with pytest.raises(pw.PatchwashError, match="cannot follow a search"):
         pw.certify.ibp(trained[0], *stripes(3, 6), eps=0.01)
 
 

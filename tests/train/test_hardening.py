@@ -208,6 +208,33 @@ def test_fit_restores_modes_layout_and_random_state():
     assert model[1].num_batches_tracked == 2
 
 
+def test_inference_mode_neither_stops_training_nor_spoils_the_model():
+    model, data, losses = busy_net(), noise(), (PgdLoss(0.1), PatchLoss(2))
+    expected = copy.deepcopy(model)
+    fit(expected, data, losses[0], epochs=1)
+    with torch.inference_mode():
+        inside = tuple(each.clone() for each in data)
+        fit(model, inside, losses[0], epochs=1)
+        assert same_weights(model, expected)
+        assert all(loss(model.eval(), *inside) > 0 for loss in losses)
+    plain(model, *data).backward()
+    assert all(each.grad is not None for each in model.parameters())
+
+
+def test_no_batch_is_a_single_image():
+    model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 2))
+    fit(model, noise(5), epochs=1, batch_size=2)
+    assert model[1].num_batches_tracked == 2
+
+
+def test_float16_weights_are_refused_before_they_turn_to_nan():
+    model = small_mlp((1, 8, 8), 2).half()
+    before = copy.deepcopy(model)
+    with pytest.raises(pw.PatchwashError, match="float16"):
+        fit(model, noise())
+    assert same_weights(model, before)
+
+
 def test_each_epoch_sees_every_image_once_whether_held_or_streamed(monkeypatch):
     images, labels = noise(21)
     images[:, 0, 0, 0] = labels.float()
@@ -268,6 +295,9 @@ def test_any_module_trains(tmp_path):
         (lambda m, d: fit(m.requires_grad_(False), d), "no weights to train"),
         (lambda m, d: fit(m, (d[0], d[1] + 1)), "count from 1"),
         (lambda m, d: fit(m, (d[0] * 255, d[1])), "divide by 255"),
+        (lambda m, d: fit(m, d, nn.CrossEntropyLoss()), "loss must take"),
+        (lambda m, d: fit(m, d, PgdLoss), "loss must take"),
+        (lambda m, d: fit(m, d, "pgd"), "loss must take"),
         (lambda m, d: fit(m, d, epochs=0), "epochs must be"),
         (lambda m, d: fit(m, d, output="net.pt"), "safetensors"),
         (lambda m, d: fit(m, d, PatchLoss(9)), "does not fit"),

@@ -1,5 +1,6 @@
 """What every certification method returns."""
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,12 +28,13 @@ def votes(logits: Tensor) -> Tensor:
 
 
 def as_labels(labels: Tensor | Sequence[int], count: int) -> Tensor:
-    labels = torch.as_tensor(labels)
+    wanted = f"labels must be {count} class indices, one per image"
+    try:
+        labels = torch.as_tensor(labels)
+    except (TypeError, ValueError, RuntimeError):
+        raise PatchwashError(f"{wanted}, not {reprlib.repr(labels)}") from None
     if labels.shape != (count,) or (count and labels.is_floating_point()):
-        raise PatchwashError(
-            f"labels must be {count} class indices, one per image, "
-            f"not {labels.dtype} of shape {tuple(labels.shape)}"
-        )
+        raise PatchwashError(f"{wanted}, not {labels.dtype} of shape {tuple(labels.shape)}")
     return labels.long()
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -15,11 +14,19 @@ from patchwash.certify.recording import record
 from patchwash.certify.rounding import Rounding
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.frozen import frozen
+from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
+from patchwash.models.per_class_vae import PerClassVae
+from patchwash.models.pixel_dp import PixelDP
 
 T = TypeVar("T")
 
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24}
+# The first operation that fails in these would say little about the cause.
+_BEYOND_BOUNDS = {
+    PerClassVae: "a per-class VAE searches for its latents, and bounds cannot follow a search",
+    PixelDP: "a PixelDP model is random, so only pixel-dp certifies it",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +46,11 @@ class Graph:
         """`inputs` is a batch, or the shape of one input."""
         if not isinstance(model, nn.Module):
             raise PatchwashError(f"the model must be an nn.Module, not {type(model).__name__}")
+        for kind, cause in _BEYOND_BOUNDS.items():
+            if any(isinstance(each, kind) for each in model.modules()):
+                raise PatchwashError(f"cannot certify the model: {cause}")
         self.model, self.shape = model, _shape_of(inputs)
-        weights = chain(model.parameters(), model.buffers())
-        like = inputs if isinstance(inputs, Tensor) else torch.empty(0)
-        like = next((each for each in weights if each.is_floating_point()), like)
+        like = weight_of(model, inputs if isinstance(inputs, Tensor) else torch.empty(0))
         self.dtype, self.device = like.dtype, like.device
         check_choice("device for certificates", self.device.type, _VALUES_AT_ONCE)
         self.rounding = Rounding(self.dtype, self.device)

@@ -9,6 +9,7 @@ import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from patchwash.attacks.batch import pass_size
 from patchwash.attacks.victim import Victim
@@ -18,6 +19,7 @@ from patchwash.certify.lipschitz_bounds import operator_norm
 from patchwash.certify.operations import Activation, Affine, MaxPool
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import check_images
+from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
 from patchwash.models.pixel_dp import NOISES, PixelDP, find_pixel_dp
 from patchwash.threats.ball import parse_norm
@@ -57,9 +59,13 @@ def pixel_dp(
         raise PatchwashError(f"confidence must lie between 0 and 1, such as 0.999: {confidence}")
     order = parse_order(norm)
     labels = None if labels is None else as_labels(labels, len(images)).to(images.device)
-    like = next((each for each in noisy.parameters() if each.is_floating_point()), images)
+    like = weight_of(noisy, images)
     if torch.finfo(like.dtype).bits < 32:
         raise PatchwashError(f"{like.dtype} is too coarse for the noise: use float32")
+    if any(isinstance(each, _BatchNorm) and each.running_mean is None for each in noisy.modules()):
+        raise PatchwashError(
+            "BatchNorm without running statistics mixes the draws, so no certificate holds"
+        )
     inputs = images.detach().to(like.device, like.dtype)
     stretch = sensitivity(noisy, inputs.shape[1:])
     if order > NOISES[noisy.noise]:

@@ -16,6 +16,7 @@ _STEEPEST_SLOPES = {
     **{"sigmoid": 0.25, "hardsigmoid": 1 / 6, "logsigmoid": 1, "tanh": 1, "softsign": 1},
     "selu": 1.7581,  # its scale times its alpha, rounded up
 }
+_RELU: dict[str, Any] = {"function": torch.relu, "kinks": [(0, 1)], "roundings": 0}
 
 
 @reads("linear")
@@ -126,7 +127,7 @@ def _negate(call: Call, input: Tensor) -> Reading:
 
 @reads("relu")
 def _relu(call: Call, input: Tensor, *, inplace: bool = False) -> Reading:
-    return Reading(Activation, input, function=torch.relu, kinks=[(0, 1)], roundings=0)
+    return Reading(Activation, input, **_RELU)
 
 
 @reads("leaky_relu")
@@ -137,6 +138,15 @@ def _leaky(
     require(leak >= 0, "with a negative slope")
     shape = {"slope": max(1, leak), "kinks": [(0, 1 - leak)], "leak": leak}
     return Reading(Activation, input, function=partial(F.leaky_relu, negative_slope=leak), **shape)
+
+
+@reads("prelu")
+def _prelu(call: Call, input: Tensor, weight: Tensor) -> Reading:
+    """As relu(x) - weight * relu(-x), which stays true if training makes a slope negative."""
+    shape = (-1, *[1] * (input.ndim - 2))
+    below = Reading(Activation, Reading(Scale, input, scale=-1), **_RELU)
+    scaled = Reading(lambda slopes: Scale(slopes.view(shape)), below, slopes=weight)
+    return Reading(Sum, Reading(Activation, input, **_RELU), scaled, weight=-1)
 
 
 @reads("clamp", "clip", "clamp_min")

@@ -41,7 +41,7 @@ def _gather(input: Tensor, moved: Tensor, fill: float = 0.0) -> Reading:
 
 
 @reads("getitem", "narrow", "split", "chunk", "permute", "transpose", "flip", "expand", "repeat")
-@reads("pixel_shuffle", "pixel_unshuffle")
+@reads("unbind", "pixel_shuffle", "pixel_unshuffle")
 def _move(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Reading | list[Reading]:
     require(call.varies(input), "with an index that depends on the image")
     require(call.function is not Tensor.transpose_, "in place")  # the input's old shape is gone
@@ -118,6 +118,14 @@ def _adaptive_max(
     rows, columns = _adaptive_windows(call, input)
     function = _same_call(call, output_size)
     return Reading(partial(MaxPool, function, rows, columns), input)
+
+
+@reads("amax")
+def _global_max(call: Call, input: Tensor, dim: Any, keepdim: bool = False) -> Reading:
+    dims = {each % input.ndim for each in dim} if isinstance(dim, Sequence) else None
+    require(input.ndim == 4 and dims == {2, 3}, "over anything but height and width")
+    rows, columns = (torch.arange(side)[None] for side in input.shape[2:])
+    return Reading(partial(MaxPool, _same_call(call, dim, keepdim), rows, columns), input)
 
 
 @reads("max_pool2d")

@@ -10,7 +10,6 @@ from patchwash.cli.console import format_share, printable
 
 app = typer.Typer(no_args_is_help=True, help="Prove how accurate a model stays under any attack.")
 
-_PixelEps = Annotated[float, options.eps_option("The most that any pixel may change.")]
 _SLOW_BATCH, _BATCH = 8, 128
 
 
@@ -60,7 +59,7 @@ def patch_cleanser(
 def ibp(
     model: options.Model,
     data: options.Data,
-    eps: _PixelEps = 0.1,
+    eps: options.UsualEps = None,
     limit: options.Limit = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
@@ -69,6 +68,7 @@ def ibp(
     run = Run(model, data, limit, output, overwrite)
     from patchwash import certify
 
+    eps = run.budget(eps, "linf")
     run.certify(lambda x, labels: vars(certify.ibp(run.classifier, x, labels, eps)), _BATCH)
     run.report("ibp", "IBP", f"L-infinity {eps:g}", norm="linf", eps=eps)
 
@@ -77,7 +77,7 @@ def ibp(
 def exact(
     model: options.Model,
     data: options.Data,
-    eps: _PixelEps = 0.1,
+    eps: options.UsualEps = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds for each hard image.")] = 60,
     limit: options.Limit = None,
     output: Output = None,
@@ -87,6 +87,8 @@ def exact(
     run = Run(model, data, limit, output, overwrite)
     from patchwash import certify
     from patchwash.certify.verification import Verdict
+
+    eps = run.budget(eps, "linf")
 
     def method(images: Any, labels: Any) -> dict[str, Any]:
         found = certify.exact(run.classifier, images, labels, eps, timeout=timeout)
@@ -107,7 +109,10 @@ def exact(
 def lipschitz(
     model: options.Model,
     data: options.Data,
-    eps: Annotated[float, options.eps_option("The L2 length of the whole change.")] = 0.1,
+    eps: Annotated[
+        float | None,
+        options.eps_option("In L2, by default 3; under 64 px, 0.5 in colour and 1.5 in grey."),
+    ] = None,
     limit: options.Limit = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
@@ -116,6 +121,7 @@ def lipschitz(
     run = Run(model, data, limit, output, overwrite)
     from patchwash import certify
 
+    eps = run.budget(eps, "l2")
     bounds: Any = None
 
     def method(images: Any, labels: Any) -> dict[str, Any]:
@@ -128,7 +134,7 @@ def lipschitz(
     run.certify(method, _BATCH)
     layers = [layer._asdict() for layer in bounds.layers]
     details = {"norm": "l2", "eps": eps, "overall": bounds.overall, "layers": layers}
-    run.report("lipschitz", "Lipschitz bounds", f"L2 {eps:g}", **details)
+    run.report("lipschitz", "Lipschitz bounds", f"L2 {eps:g}", **details, curve=run.curve(eps))
     print("", *map(printable, str(bounds).splitlines()), sep="\n")
 
 
@@ -170,13 +176,6 @@ def pixel_dp(
         return vars(certify.pixel_dp(noisy, images, labels, budget, seed=fresh, **settings))
 
     run.certify(method, _SLOW_BATCH)
-    radii = sorted({budget * quarters / 4 for quarters in (1, 2, 3, 4, 6, 8)})
-    curve: list[dict[str, Any]] = [
-        {"radius": radius, "accuracy": share(row["radius"] > radius for row in run.rows)}
-        for radius in radii
-    ]
-    details = {"eps": budget, **settings, "seed": seed, "noise": noisy.settings(), "curve": curve}
-    run.report("pixel-dp", "PixelDP", f"L{order} {budget:g}", **details)
-    print(format_share("abstained", share(row["prediction"] < 0 for row in run.rows)), end="\n\n")
-    for point in curve:
-        print(format_share(f"certified at {point['radius']:.3g}", point["accuracy"]))
+    details = {"eps": budget, **settings, "seed": seed, "noise": noisy.settings()}
+    run.report("pixel-dp", "PixelDP", f"L{order} {budget:g}", **details, curve=run.curve(budget))
+    print(format_share("abstained", share(row["prediction"] < 0 for row in run.rows)))

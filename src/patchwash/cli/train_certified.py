@@ -29,11 +29,11 @@ def ibp(
 ) -> None:
     """Train on interval bounds, so that `certify ibp` can prove the result."""
     training.check_output(output, overwrite)
-    from patchwash.threats.ball import usual_eps
+    from patchwash.threats.ball import chosen_eps
     from patchwash.train.bound_losses import IbpLoss
 
     net, images = training.prepare(model, data, limit, seed)
-    loss = IbpLoss(usual_eps("linf", images[0][0].shape) if eps is None else eps, kappa)
+    loss = IbpLoss(chosen_eps(eps, "linf", images[0][0].shape), kappa)
     print_note(f"training on {len(images)} images with {loss}")
     training.run(
         net,

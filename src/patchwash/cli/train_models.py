@@ -87,12 +87,12 @@ def adversarial(
         if value is not None and option not in _METHODS[method]:
             raise PatchwashError(f"--{option} does not apply to --method {method}")
     training.check_output(output, overwrite)
-    from patchwash.threats.ball import check_eps, parse_norm, usual_eps
+    from patchwash.threats.ball import chosen_eps, parse_norm
     from patchwash.train.losses import PatchLoss, PgdLoss
 
     norm = parse_norm(norm or "linf")
     net, images = training.prepare(model, data, limit, seed)
-    eps = usual_eps(norm, images[0][0].shape) if eps is None else check_eps(eps, norm)
+    eps = chosen_eps(eps, norm, images[0][0].shape)
     steps = 1 if method == "fgsm" else steps or _STEPS
     loss: Loss = (
         PatchLoss(patch_size or _PATCH_SIZE, steps)

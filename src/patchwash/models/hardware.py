@@ -3,11 +3,17 @@
 from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+def weight_of(model: nn.Module, default: Tensor) -> Tensor:
+    """A tensor of the type and device that the model computes in, for `images.to(...)`."""
+    tensors = chain(model.parameters(), model.buffers())
+    return next((each for each in tensors if each.is_floating_point()), default)
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

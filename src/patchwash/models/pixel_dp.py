@@ -13,7 +13,9 @@ from torch.nn import functional
 
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.classifier import Classifier, logits_of
+from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
+from patchwash.models.random_state import kept_random_state
 
 #: The norm in which each noise hides a change.
 NOISES = {"gaussian": 2, "laplace": 1}
@@ -101,22 +103,26 @@ class PixelDP(nn.Module):
             up, down = (torch.empty_like(features).exponential_(math.sqrt(2)) for _ in range(2))
             noise = up - down
         logits = logits_of(after(features + deviation * noise))
+        if logits.ndim == 1 == len(features):
+            logits = logits[None]  # the model squeezed a batch of one away
         if logits.ndim != 2 or logits.shape[1] < 2:
             found = tuple(logits.shape)
             raise PatchwashError(f"the model must return N x classes logits, not {found}")
         return logits.unflatten(0, (draws, len(images)))
 
+    @torch.inference_mode(False)  # or training could not update the buffers
     def _start_estimate(self, shape: Sequence[int] | None) -> None:
-        before = self.halves()[0]
+        before, after = self.halves()
         if shape is None:
             raise PatchwashError("noise after the first layer needs shape=(C, H, W), of one image")
         like = next(before.parameters())
-        with isolated(f"the first layer fails on images of shape {shape}"), torch.no_grad():
+        with isolated(f"the model fails on images of shape {shape}"), torch.no_grad():
             start = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
             self.register_buffer("direction", (start / start.norm()).to(like))
             self.register_buffer("gain", like.new_ones(()))
             for _ in range(_FIRST_ITERATIONS):
                 self._estimate(before)
+            _check_same(self.model, nn.Sequential(before, after), start.sigmoid().to(like))
 
     def _estimate(self, before: nn.Module) -> Tensor:
         """How far the layer stretches the change that it stretches most. It may fall short."""
@@ -170,6 +176,19 @@ def _split(model: nn.Module) -> tuple[nn.Module, nn.Module]:
         "noise after the first layer needs an nn.Sequential that begins with a Conv2d or a "
         f"Linear, and here {type(model).__name__} comes first: put the noise on the input"
     )
+
+
+def _check_same(model: nn.Module, halves: nn.Module, image: Tensor) -> None:
+    outputs = []
+    for each in (model, halves):
+        with frozen(each), kept_random_state(image.device):
+            outputs.append(logits_of(each(torch.cat([image, image]))))
+    whole, split = outputs
+    if whole.shape != split.shape or not torch.allclose(whole, split, 0.01, 1e-3, equal_nan=True):
+        raise PatchwashError(
+            "the model computes something else once it is split after its first layer, as with a "
+            "hook on an nn.Sequential: put the noise on the input"
+        )
 
 
 def _project(before: nn.Module) -> None:

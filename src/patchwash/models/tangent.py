@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from patchwash.errors import PatchwashError
 from patchwash.images import check_images
 from patchwash.models.frozen import frozen
+from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
 from patchwash.models.vae import Vae
 
@@ -33,7 +34,7 @@ def manifold_angles(vae: nn.Module, images: Tensor, changes: Tensor) -> Tensor:
     with frozen(vae), torch.inference_mode(False), isolated("the VAE fails on these images"):
         angles = torch.empty(changes.shape[:-3])
         for row, image in enumerate(images.detach()):
-            basis = _tangents(vae, image[None].to(next(vae.parameters(), image), copy=True))
+            basis = _tangents(vae, image[None].to(weight_of(vae, image), copy=True))
             change = changes.detach()[..., row, :, :, :].flatten(-3).cpu().double()
             along = change @ basis.T
             radians = (change - along @ basis).norm(dim=-1).atan2(along.norm(dim=-1))

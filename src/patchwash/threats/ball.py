@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, cast
 
 import torch
@@ -43,6 +44,11 @@ def usual_eps(norm: Norm, shape: Sequence[int]) -> float:
     return {"linf": (0.1, 8 / 255, 4 / 255), "l2": (1.5, 0.5, 3.0), "l0": (10, 10, 50)}[norm][kind]
 
 
+def chosen_eps(eps: float | None, norm: Norm, shape: Sequence[int]) -> float:
+    """The user's budget, checked, or else the usual one."""
+    return usual_eps(norm, shape) if eps is None else check_eps(eps, norm)
+
+
 def size_of(change: Tensor, norm: Norm) -> Tensor:
     """Each image's norm. L0 counts pixels, however many of their channels changed."""
     if norm == "l0":
@@ -50,6 +56,11 @@ def size_of(change: Tensor, norm: Norm) -> Tensor:
     if norm == "linf":
         return change.abs().amax((1, 2, 3))
     return change.square().sum((1, 2, 3)).sqrt()  # vector_norm's running sum drifts on large images
+
+
+def as_stored(images: Tensor, dtype: torch.dtype, eight_bit: bool) -> Tensor:
+    """The values that a result of this type would hold, in at least single precision."""
+    return as_float((round_to_8_bits(images) if eight_bit else images).to(dtype))
 
 
 def per_image(values: Tensor) -> Tensor:
@@ -104,12 +115,7 @@ class Ball(Threat):
     def finish(self, parameters: Tensor, images: Tensor) -> Tensor:
         """Rounded to the images' type, or to 8 bits, without leaving the budget by any amount."""
         originals = as_float(images)
-
-        def stored(values: Tensor) -> Tensor:
-            return as_float(
-                (round_to_8_bits(values) if self.eight_bit else values).to(images.dtype)
-            )
-
+        stored = partial(as_stored, dtype=images.dtype, eight_bit=self.eight_bit)
         if self.norm == "linf":
             # One level of 255 may measure a rounding error more than 1 / 255.
             limit = self.eps + 1e-6 * self.eight_bit

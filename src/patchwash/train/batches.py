@@ -20,6 +20,8 @@ class Batches:
         self._data, self._seed = data, seed
         self._labels = torch.tensor(data.labels)
         self.per_epoch = math.ceil(len(data) / batch_size)
+        if batch_size == 2:  # an odd image joins a pair
+            self.per_epoch = max(1, len(data) // 2)
         sample, again = (data.stack(range(min(len(data), _SAMPLE))) for _ in range(2))
         steady = torch.equal(sample, again)
         self._holds = steady and sample[0].nbytes * len(data) <= _MOST_BYTES_HELD

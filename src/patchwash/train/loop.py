@@ -1,13 +1,12 @@
 """The training loop that every loss shares."""
 
+import inspect
 import os
-import random
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.fit import Data, load_training_data
 from patchwash.models.frozen import frozen
 from patchwash.models.model_file import is_built_in, save_classifier
+from patchwash.models.random_state import kept_random_state, reseed
 from patchwash.train.batches import Batches
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.losses import cross_entropy
@@ -29,6 +29,7 @@ _SMALL_IMAGE = 64 * 64
 _WARM_UP, _DECAY = 0.02, 0.8  # shares of the run
 
 
+@torch.inference_mode(False)  # or the model would be left with weights that can never learn
 def fit(
     model: nn.Module,
     data: Data,
@@ -48,16 +49,19 @@ def fit(
     """
     check_at_least(1, epochs=epochs, batch_size=batch_size)
     check_at_least(0, learning_rate=learning_rate)
+    _check_loss(loss)
     path = None if output is None else _checked_path(output)
     images = load_training_data(model, data)
     weights = [each for each in model.parameters() if each.requires_grad]
     if not weights:
         raise PatchwashError("the model has no weights to train: none of them requires a gradient")
+    if any(each.dtype == torch.float16 for each in weights):  # Adam would divide by zero
+        raise PatchwashError("float16 weights are too coarse to train: call model.float() first")
     if learning_rate is None:
         learning_rate = _BUILT_IN_RATE if is_built_in(model) else _OTHER_RATE
     device, optimizers = weights[0].device, optimizers_for(weights)
 
-    with _own_random_state(device) as reseed, torch.enable_grad():
+    with kept_random_state(device), torch.enable_grad():
         sample = images.stack([0, 0]).to(weights[0].detach())
         batch_size = batch_size or (128 if sample.shape[2:].numel() <= _SMALL_IMAGE else 16)
         batches = Batches(images, batch_size, seed)
@@ -76,7 +80,7 @@ def fit(
         checkpoint = Checkpoint(path, recipe, model, optimizers) if path else None
         with _training(model, sample):
             for step in checkpoint.remaining(steps) if checkpoint else range(steps):
-                reseed(hash((seed, step)) % 2**32)
+                reseed(hash((seed, step)) % 2**32, device)
                 progress, (inputs, labels) = (step + 1) / steps, batches[step]
                 value = loss(model, inputs.to(sample), labels.to(device), progress)
                 _differentiate(value, weights, f"step {step + 1} of {steps}")
@@ -100,6 +104,16 @@ def _checked_path(output: str | os.PathLike[str]) -> Path:
     return path
 
 
+def _check_loss(loss: Loss) -> None:
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(*range(4))
+    except TypeError:
+        raise PatchwashError(
+            "the loss must take (model, images, labels, progress), as pw.train.PgdLoss(eps=0.1) "
+            f"does and {loss!r} does not"
+        ) from None
+
+
 def _differentiate(value: Tensor, weights: list[nn.Parameter], when: str) -> None:
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
         raise PatchwashError("the loss must return one number, as a tensor that has a gradient")
@@ -112,24 +126,6 @@ def _differentiate(value: Tensor, weights: list[nn.Parameter], when: str) -> Non
             f"the loss is {value.item():.3g} and its gradient {norm.item():.3g} at {when}: "
             "lower the learning rate, or look for an overflow or a division by 0 in the model"
         )
-
-
-@contextmanager
-def _own_random_state(device: torch.device) -> Iterator[Callable[[int], None]]:
-    """Yield a function that seeds whatever a model, a loss or a data set may draw from."""
-
-    def reseed(seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
-
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        yield reseed
 
 
 @contextmanager

@@ -148,7 +148,8 @@ def _climb(
     sizes: list[float],
     project: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    with frozen(model), torch.enable_grad():
+    with frozen(model), torch.inference_mode(False), torch.enable_grad():
+        images, labels = images.clone(), labels.clone()  # they may come from inference mode
         for size in sizes:
             images = images.detach().requires_grad_()
             logits = quick_logits(model, images.clone())  # the model may work in place
