@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,11 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
 import patchwash as pw
+from patchwash.audit.norm_suite import NormSuite
 from patchwash.audit.report import failed_checks
+from patchwash.audit.suite import CLEAN
+
+CLEAN_AGAIN = replace(CLEAN, name="nothing", family="longer")
 
 
 def true_distances(model, images, labels, dual):
@@ -57,6 +62,54 @@ def test_hidden_gradients_are_not_robustness(task):
     hidden = report["defenses"]["hidden"]
     assert hidden["worst_case_accuracy"]["value"] == 0
     assert "gradients exist" in failed_checks(hidden)
+    assert all(point["accuracy"]["value"] == 0 for point in hidden["budget_curve"])
+
+
+class Misleading(nn.Module):
+    """Answers as its model does, but its gradient and its scores both lead away from a mistake."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images):
+        logits = self.model(images)
+        top = logits.topk(2)
+        lead = top.values[:, :1] - top.values[:, 1:]
+        return torch.zeros_like(logits).scatter(1, top.indices[:, :1], 1 + 100 / (1 + lead))
+
+
+def test_examples_from_other_models_count_for_the_worst_case(task):
+    model, data = task
+    eps = float(true_distances(model, *data, 1).max()) * 1.5
+    report = pw.run_audit(Misleading(model), data, threat="linf", eps=eps, transfer={"twin": model})
+    bare = report["defenses"]["none"]
+    assert bare["attacks"]["APGD"]["broken"] < 20
+    assert bare["attacks"]["PGD on twin"]["broken"] == 30
+    assert bare["worst_case_accuracy"]["value"] == 0
+    assert "white-box beats transfer, noise and search" in failed_checks(bare)
+
+
+def test_what_the_curve_breaks_within_the_budget_counts_for_the_worst_case(task, monkeypatch):
+    monkeypatch.setattr(NormSuite, "white_box", lambda self, victim: [])
+    monkeypatch.setattr(NormSuite, "black_box", lambda self, victim: CLEAN_AGAIN)
+    monkeypatch.setattr(NormSuite, "longer", lambda self, victim: CLEAN_AGAIN)
+    model, (images, labels) = task
+    distances = true_distances(model, images[:20], labels[:20], 1)
+    eps = float(distances.sort().values[9:11].mean())
+    report = pw.run_audit(model, (images[:20], labels[:20]), threat="linf", eps=eps)
+    assert 0.5 <= report["defenses"]["none"]["worst_case_accuracy"]["value"] <= 0.6
+
+
+@pytest.mark.parametrize("threat", ["linf", "l2", "l0"])
+def test_a_grey_model_of_two_classes_is_audited(threat):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(6 * 9, 2))
+    model[1].bias.data = -0.5 * model[1].weight.data.sum(1)
+    images = 0.4 + 0.2 * torch.rand(10, 1, 6, 9)
+    report = pw.run_audit(model, (images, model(images).argmax(1)), preset="Quick", threat=threat)
+    assert report["defenses"]["none"]["worst_case_accuracy"]["value"] == 0
+    assert not failed_checks(report["defenses"]["none"])
 
 
 def test_transfer_and_universal_studies_reach_the_page(task, tmp_path):

@@ -21,6 +21,9 @@ def make():
     model[1].bias.data = -0.5 * model[1].weight.data.sum(1)
     model.class_names = ["ant", "bee", "cat"]
     return model
+
+def other_size():
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(5, 3))
 """
 
 
@@ -88,6 +91,29 @@ def test_saved_images_keep_the_budget_and_fool_the_model(cli, setup, tmp_path, m
             assert row["queries"] <= 200
 
 
+def test_images_of_the_target_class_are_no_success(cli, setup, tmp_path):
+    result = cli("attack", "one-pixel", "--queries", 1, "--target", "bee", *COMMON)
+    assert f"{len(list(tmp_path.glob('data/bee/*')))} are of the target class" in result.out
+    assert re.search(r"success +0.0%", result.out)
+    assert "not shown to be robust" in result.out
+
+
+def test_an_onnx_file_with_labels_only_and_a_fixed_batch(cli, setup, tmp_path):
+    class Labels(torch.nn.Sequential):
+        def forward(self, images):
+            return super().forward(images).argmax(1)
+
+    sample = (torch.rand(3, 3, 16, 16),)
+    torch.onnx.export(Labels(setup).eval(), sample, "net.onnx", verbose=False)
+    options = ("--model", "net.onnx", *COMMON[2:], "--queries", 60, "--limit", 2)
+    assert "gives only labels" in cli("attack", "square", *options).err
+    for target in range(3):  # one of them is not among the two images
+        assert cli("attack", "boundary", *options, "--target", target, "--overwrite").status == 0
+        for row in json.loads((tmp_path / "out/results.json").read_text())["images"]:
+            assert row["clean_prediction"] == row["label"] and row["success"]
+            assert answer(setup, Image.open(tmp_path / "out/images" / row["file"])) == target
+
+
 def test_a_refused_run_keeps_the_earlier_results(cli, setup, tmp_path):
     assert cli("attack", "fgsm", *COMMON).status == 0
     assert cli("attack", "apgd", "--loss", "odd", *COMMON, "--overwrite").status == 1
@@ -128,6 +154,7 @@ def test_a_patch_keeps_its_shape_and_recipe_and_prints_at_its_size(cli, setup, t
         (("attack", "lavan", "--patch-size", 4, "--stealth", 1), "needs a defence"),
         (("attack", "paste"), "needs --patch"),
         (("attack", "transfer"), "needs --source"),
+        (("attack", "transfer", "--source", "net.py:other_size"), "other_size fails"),
         (("attack", "pgd", "--eps", 8), "8/255"),
         (("attack", "pgd", "--eps", 0.001), "8-bit"),
         (("attack", "pgd", "--norm", "l0"), "unknown norm"),

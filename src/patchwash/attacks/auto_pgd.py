@@ -39,7 +39,7 @@ def apgd(
     check_at_least(1, restarts=restarts, classes=classes)
     with job_for(model, images, labels, target, **options) as job:
         ball = Ball(eps, parse_norm(norm), job.eight_bit)
-        goal: Goal = Fool() if loss.lower() == "ce" else LogitRatio()
+        goal: Goal = Fool() if loss.lower() == "ce" else LogitRatio(past_all=target is not None)
         runs, spent = [job.batch], 0
         if loss.lower() == "dlr" and target is None:
             runs = [replace(job.batch, targets=aim) for aim in wrong_classes(job).T[:classes]]

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from patchwash.attacks.batch import chunk_size, read_batch
+from patchwash.attacks.oracle import Oracle
 from patchwash.attacks.result import GradientError, PatchResult, Result
-from patchwash.attacks.victim import Victim, judge_logits
+from patchwash.attacks.victim import Victim
 from patchwash.data.atomic import atomic_path, write_atomically
 from patchwash.data.labelled import LabelledImages
 from patchwash.data.patch_file import save_patch, save_printable
@@ -43,7 +44,7 @@ def attack_files(
     """Write images/ with its labels.csv, each image's patch, and results.json; return its rows."""
     victim, output, recipe = run.victim, run.output, run.recipe
     aim = {} if recipe["target"] is None else {"target": recipe["target"]}
-    size = chunk_size(data[0][0], 16)
+    size, oracle = chunk_size(data[0][0], 16), Oracle(victim)
     rows: list[dict[str, Any]] = []
     for first in range(0, len(data), size):
         batch = read_batch(data, range(len(data))[first : first + size], CPU, recipe["target"])
@@ -54,9 +55,9 @@ def attack_files(
             result = error.result
         run.make_room()
         saved = round_to_8_bits(result.images)
-        with victim.session(seed, CPU):
-            before, logits = victim.logits(batch.images)[0].argmax(1), victim.logits(saved)
-        after, success = logits[0].argmax(1), judge_logits(logits, saved, batch)[1]
+        with oracle.session(seed, CPU):
+            before, after = oracle.classes(batch.images), oracle.classes(saved)
+        success = oracle.won(after, batch) & result.distance.isfinite()
         for row in range(len(batch)):
             stem, distance = f"{first + row:05d}", float(result.distance[row])
             with atomic_path(output / "images" / f"{stem}.png") as partial:
@@ -69,8 +70,8 @@ def attack_files(
                     "file": f"{stem}.png",
                     "source": data.names[first + row],
                     "label": data.labels[first + row],
-                    "clean_prediction": int(before[row]),
-                    "prediction": int(after[row]),
+                    "clean_prediction": int(before[0, row]),
+                    "prediction": int(after[0, row]),
                     "success": bool(success[row]),
                     "inconclusive": bool(result.inconclusive[row]),
                     "distance": distance if math.isfinite(distance) else None,
@@ -83,6 +84,13 @@ def attack_files(
     results = {"format_version": FORMAT_VERSION, "recipe": recipe, "images": rows}
     write_atomically(output / "results.json", json.dumps(results, indent=1).encode())
     return rows
+
+
+def start_for(oracle: Oracle, data: LabelledImages, target: int, seed: int) -> Tensor | None:
+    """An image of the target class that the model takes for one."""
+    with oracle.session(seed, CPU):
+        images = (data[n][0][None] for n, label in enumerate(data.labels) if label == target)
+        return next((image for image in images if (oracle.classes(image) == target).all()), None)
 
 
 def save_patches(

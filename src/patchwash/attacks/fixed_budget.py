@@ -7,7 +7,7 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from patchwash.attacks.batch import Batch, Classes
+from patchwash.attacks.batch import Batch, Classes, chunk_size
 from patchwash.attacks.descent import Descent
 from patchwash.attacks.goals import Fool, Goal, Lure
 from patchwash.attacks.job import Job, Options, job_for
@@ -33,6 +33,8 @@ def fgsm(
     """One step to the edge of the ball. Goodfellow, Shlens and Szegedy (2015)."""
     with job_for(model, images, labels, target, **options) as job:
         ball = Ball(eps, parse_norm(norm), job.eight_bit)
+        if len(images) <= chunk_size(images[0], 1):
+            job = replace(job, victim=job.victim.uncopied())
         return search_ball(job, ball, [job.batch], Fool(), Steepest, 1, ball.radius(images))
 
 

@@ -24,6 +24,13 @@ class Outcome:
         return self.logits.requires_grad
 
 
+def lead_of(classes: Tensor, logits: Tensor, soft: bool = True) -> Tensor:
+    """Each image's class over its best rival or, if `soft`, over all rivals together."""
+    index = classes.expand(logits.shape[:-1])[..., None]
+    rivals = logits.scatter(-1, index, -torch.inf)
+    return logits.gather(-1, index)[..., 0] - (rivals.logsumexp(-1) if soft else rivals.amax(-1))
+
+
 class Goal(ABC):
     @abstractmethod
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
@@ -44,19 +51,25 @@ class Fool(Goal):
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
         logits, targeted = outcome.logits, outcome.targets is not None
         classes = outcome.labels if outcome.targets is None else outcome.targets
-        index = classes.expand(len(logits), -1)[..., None]
-        lead = logits.gather(2, index)[..., 0] - logits.scatter(2, index, -torch.inf).logsumexp(2)
+        lead = lead_of(classes, logits)
         loss = functional.softplus(-lead if targeted else lead).mean(0)
         met = ((logits.argmax(2) == classes) == targeted) & ~logits.isnan().any(2)
         return loss, met.all(0)
 
 
+@dataclass(frozen=True)
 class LogitRatio(Goal):
     """The targeted DLR loss of Croce and Hein (2020), which no scaling of the logits changes."""
 
+    past_all: bool = False  #: the target must overtake every class, and not only the true one
+
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
         logits, rows = outcome.logits, torch.arange(len(outcome.labels))
-        loss = logits[:, rows, outcome.labels] - logits[:, rows, outcome.targets]
+        assert outcome.targets is not None
+        if self.past_all:
+            loss = -lead_of(outcome.targets, logits, soft=False)
+        else:
+            loss = logits[:, rows, outcome.labels] - logits[:, rows, outcome.targets]
         if logits.shape[2] >= 4:
             top = logits.topk(4).values
             loss = loss / (top[..., 0] - top[..., 2:].mean(2) + 1e-12)

@@ -12,7 +12,6 @@ from patchwash.attacks.job import Job
 from patchwash.attacks.linearised import TINY, shortest_step, slope
 from patchwash.attacks.margins import Margins, gradient_of, rounding_noise
 from patchwash.attacks.victim import judge_logits
-from patchwash.images import as_float, round_to_8_bits
 from patchwash.threats.ball import Norm, size_of
 
 _SOFTNESS = 0.03  # of the first gap: a target's rivals this close to the leader count as well
@@ -33,6 +32,7 @@ class Hunt:
 
     def __init__(self, job: Job, batch: Batch, norm: Norm, steps: int, kappa: float) -> None:
         self.job, self.batch, self.norm, self.steps = job, batch, norm, steps
+        self.stored = job.stored
         self.originals, rows = self.stored(batch.images), batch.rows()
         logits = job.victim.logits(self.originals.to(batch.images.dtype))
         wrong = judge_logits(logits, self.originals, batch)[1]
@@ -59,11 +59,6 @@ class Hunt:
     def blind(self) -> Tensor:
         """Most steps had no usable gradient, or the model's answer was NaN."""
         return (self._blind_votes > 0) | self._broken
-
-    def stored(self, images: Tensor) -> Tensor:
-        """As the result will hold them."""
-        rounded = round_to_8_bits(images) if self.job.eight_bit else images
-        return as_float(rounded.to(self.batch.images.dtype))
 
     def schedule(self) -> Iterator[float]:
         """For each step while any row is active, a cosine that falls from 1 towards 0."""

@@ -12,7 +12,6 @@ from patchwash.attacks.job import Job, Options, job_for
 from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.attacks.result import GradientError, Result
 from patchwash.errors import check_at_least
-from patchwash.images import as_float, round_to_8_bits
 from patchwash.threats.ball import Norm, size_of
 
 _USE_LABELS = "for labels alone, use the attack boundary"
@@ -63,7 +62,7 @@ class Inquiry:
 
     def __init__(self, job: Job, oracle: Oracle, queries: int, scores: bool = True) -> None:
         check_at_least(1, queries=queries)
-        self.job, self.oracle, self.scores = job, oracle, scores
+        self.job, self.oracle, self.scores, self.stored = job, oracle, scores, job.stored
         self.rows, self.open, self.originals = job.batch.rows(), job.batch, job.originals
         self.allowed = self.left = max(0, int(queries) - self.FINAL_QUERIES)
         self.spent = torch.zeros_like(self.rows)
@@ -120,10 +119,6 @@ class Inquiry:
         self.rows, self.open = self.rows[~done], self.open[~done]
         self.originals = self.originals[~done]
         return tuple(each[~done] for each in state)
-
-    def stored(self, images: Tensor) -> Tensor:
-        images = round_to_8_bits(images) if self.job.eight_bit else images
-        return as_float(images.to(self.job.batch.images.dtype))
 
     def result(self, norm: Norm) -> Result:
         """Success comes from a fresh query, since a random model says yes to some of many."""

@@ -13,7 +13,7 @@ from patchwash.attacks.result import Result
 from patchwash.attacks.victim import Model, Through, Victim, check_through
 from patchwash.errors import check_choice
 from patchwash.images import as_float
-from patchwash.threats.ball import Norm, size_of
+from patchwash.threats.ball import Norm, as_stored, size_of
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +38,10 @@ class Job:
     @property
     def originals(self) -> Tensor:
         return as_float(self.batch.images)
+
+    def stored(self, images: Tensor) -> Tensor:
+        """As the result will hold them."""
+        return as_stored(images, self.batch.images.dtype, self.eight_bit)
 
     def result(
         self, images: Tensor, norm: Norm, *, success: Tensor, queries: Tensor, blind: Tensor

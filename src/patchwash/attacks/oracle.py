@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from patchwash.attacks.batch import Batch, pass_size
-from patchwash.attacks.victim import Victim
+from patchwash.attacks.goals import lead_of
+from patchwash.attacks.victim import Victim, unsqueezed
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models.classifier import logits_of
 from patchwash.models.isolation import isolated
@@ -43,7 +44,7 @@ class Oracle(Victim):
     def fooled(self, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """From the classes alone: whether the attack succeeded, and whether there was an answer."""
         classes = self.classes(images.to(batch.images.dtype))
-        return self._won(classes, batch), (classes >= 0).all(0)
+        return self.won(classes, batch), (classes >= 0).all(0)
 
     def judge(self, images: Tensor, batch: Batch, soft: bool = True) -> tuple[Tensor, Tensor]:
         """The margin left to overcome, or NaN without scores, and the success.
@@ -51,17 +52,19 @@ class Oracle(Victim):
         The margin is over the best rival class or, if `soft`, over all rivals together.
         """
         answers = self._answers(images.to(batch.images.dtype))
-        won = self._won(_classes_of(answers), batch)
+        won = self.won(_classes_of(answers), batch)
         if any(answer.ndim == 1 for answer in answers):
             return torch.full_like(won, torch.nan, dtype=torch.float32), won
-        index = (batch.labels if batch.targets is None else batch.targets)[:, None]
+        own = batch.labels if batch.targets is None else batch.targets
         margins = []
         for number, answer in enumerate(answers):
-            logits = self._as_logits(answer, len(images), number)
-            rivals = logits.scatter(1, index, -torch.inf)
-            lead = logits.gather(1, index)[:, 0] - (rivals.logsumexp(1) if soft else rivals.amax(1))
+            lead = lead_of(own, self._as_logits(answer, len(images), number), soft)
             margins.append(lead if batch.targets is None else -lead)
         return margins[0] if len(margins) == 1 else torch.stack(margins).logsumexp(0), won
+
+    def try_out(self, sample: Tensor, failure: str) -> None:
+        with isolated(failure), self.session(0, sample.device):
+            self.classes(sample)
 
     def _answers(self, images: Tensor) -> list[Tensor]:
         defended = (self.defend(part) for part in images.split(pass_size(images)))
@@ -75,7 +78,7 @@ class Oracle(Victim):
         self.class_count = min(counts, default=None)
         return answers
 
-    def _won(self, classes: Tensor, batch: Batch) -> Tensor:
+    def won(self, classes: Tensor, batch: Batch) -> Tensor:
         if batch is not self._checked and self.class_count:
             batch.check_classes(self.class_count)
         elif batch is not self._checked:
@@ -118,7 +121,7 @@ class _Asked(nn.Module):
                 raise PatchwashError(
                     f"the model must return numbers, not {answer!r:.60}"
                 ) from error
-        answer = answer.detach().to(images.device)
+        answer = unsqueezed(answer.detach().to(images.device), len(images))
         if answer.ndim == 2 and len(answer) == len(images) and answer.shape[1] > 1:
             return answer
         if answer.numel() == len(images) and not answer.double().frac().nan_to_num().any():

@@ -78,7 +78,7 @@ class PatchRecipe:
                 raise PatchwashError("stealth needs a defence with a score to hide from")
             goal = AllOf(((1.0, goal), (self.stealth, Hide(score))))
         # A patch that hides reaches the model unchanged, so it is trained on that picture.
-        through = self.through or ("bypass" if self.stealth else "bpda")
+        through = check_through(self.through or ("bypass" if self.stealth else "bpda"))
         step_size = self.step_size or (_STEALTHY_STEP if self.stealth else _STEP)
         return Descent(victim, threat, goal, steps, step_size, through, on_step)
 

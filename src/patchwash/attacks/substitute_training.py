@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.cells import grid_for
+from patchwash.attacks.goals import lead_of
 from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float
@@ -96,9 +97,8 @@ def imitate(
 def _augment(net: nn.Module, images: Tensor, answers: Tensor) -> Tensor:
     """Steps towards the substitute's boundary, where a label tells most. The paper steps away."""
     with torch.enable_grad():
-        logits, own = in_own_precision(net)(images.requires_grad_()), answers.clamp_min(0)[:, None]
-        lead = logits.gather(1, own).sum() - logits.scatter(1, own, -torch.inf).logsumexp(1).sum()
-        (slope,) = torch.autograd.grad(lead, images)
+        lead = lead_of(answers.clamp_min(0), in_own_precision(net)(images.requires_grad_()))
+        (slope,) = torch.autograd.grad(lead.sum(), images)
     # Lengths vary, or an image that is drawn twice would be asked about twice.
     lengths = -_STEP * (0.5 + torch.rand(len(images), device=images.device))
     return images.detach().addcmul(slope.nan_to_num(0).sign(), per_image(lengths))

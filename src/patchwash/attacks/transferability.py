@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 import torch
@@ -11,6 +12,7 @@ from patchwash.attacks.batch import Batch, Classes, pass_size
 from patchwash.attacks.carlini import carlini_wagner
 from patchwash.attacks.job import Options
 from patchwash.attacks.oracle import BlackBox, Oracle
+from patchwash.attacks.result import GradientError
 from patchwash.attacks.transferred import craft
 from patchwash.attacks.victim import Model
 from patchwash.errors import PatchwashError, check_at_least
@@ -67,7 +69,7 @@ def transfer_matrix(
     right: dict[str, Tensor] = {}
     rows: dict[str, list[Tensor]] = {}
     for name, net in models.items():
-        if isinstance(net, nn.Module) and _has_gradient(net, judges[name]):
+        if isinstance(net, nn.Module) and has_gradient(net, batch.images):
             crafted = craft(net, images, labels, eps, steps, norm, target, **options)
             own = judges[name] if defense is None else _Judge(net, batch, None, seed)
             nets[name], right[name], usable = net, own.right, own.right & ~crafted.inconclusive
@@ -111,10 +113,14 @@ def kappa_curve(
     batch, seed = Batch.checked(images, labels, target), options.get("seed", 0)
     judges = _judges(targets, batch, options.pop("defense", None), seed)
     right, rows, distances = _Judge(source, batch, None, seed).right, [], []
+    attack = partial(carlini_wagner, source, images, labels, norm=norm, steps=steps, target=target)
     for kappa in kappas:
-        crafted = carlini_wagner(
-            source, images, labels, norm=norm, kappa=kappa, steps=steps, target=target, **options
-        )
+        try:
+            crafted = attack(kappa=kappa, **options)
+        except GradientError as error:
+            if error.result.inconclusive[right].all():
+                raise
+            crafted = error.result
         usable = right & crafted.success
         rows.append([judge.count(crafted.images, usable) for judge in judges.values()])
         distances.append(crafted.distance[usable].median().cpu())
@@ -149,13 +155,15 @@ def _judges(
     return {name: _Judge(model, batch, defense, seed) for name, model in models.items()}
 
 
-def _has_gradient(model: nn.Module, judge: _Judge) -> bool:
-    if not judge.oracle.class_count:
-        return False
-    images = judge.batch.images
-    with judge.oracle.session(0, images.device), torch.enable_grad():
-        leaf = as_float(images[: pass_size(images)]).clone().requires_grad_()
-        top = in_own_precision(model)(leaf).amax(1).sum()
+def has_gradient(model: nn.Module, images: Tensor) -> bool:
+    """Whether the model can be a source of examples."""
+    oracle = Oracle(model)
+    with oracle.session(0, images.device), torch.enable_grad():
+        leaf = as_float(images[: pass_size(images)]).clone()
+        oracle.classes(leaf[:1].to(images.dtype))
+        if not oracle.class_count:
+            return False
+        top = in_own_precision(model)(leaf.requires_grad_()).amax(-1).sum()
         if not top.requires_grad:
             return False
         return bool(torch.autograd.grad(top, leaf, materialize_grads=True)[0].nan_to_num().any())

@@ -1,12 +1,11 @@
 """The pipeline under attack: the real one to judge with, and a quicker one to search with."""
 
-import random
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +16,7 @@ from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
+from patchwash.models.random_state import kept_random_state, reseed
 from patchwash.models.search import Forward, in_own_precision, search_copy
 from patchwash.threats.threat import Attacked
 
@@ -28,8 +28,14 @@ _EOT_SAMPLES = 8
 
 
 def check_through(through: Through) -> Through:
-    check_choice("through", through, get_args(Through))
-    return through
+    name = str(through).lower()
+    check_choice("through", name, get_args(Through))
+    return cast(Through, name)
+
+
+def unsqueezed(scores: Tensor, count: int) -> Tensor:
+    """A model that calls `squeeze()` loses a batch of one, which every search comes down to."""
+    return scores[None] if count == 1 and scores.ndim == 1 and len(scores) > 1 else scores
 
 
 class Victim:
@@ -89,6 +95,14 @@ class Victim:
         other._stand_ins, other._searched = self._stand_ins, self._searched
         return other
 
+    def uncopied(self) -> "Victim":
+        """Search with the models themselves, for a job too short to repay a quicker copy."""
+        if any(p.element_size() < 4 for model in self._stand_ins for p in model.parameters()):
+            return self  # half precision loses small gradients
+        other = copy.copy(self)
+        other._searched = [in_own_precision(model) for model in self._stand_ins]
+        return other
+
     @contextmanager
     def session(self, seed: int, device: torch.device) -> Iterator[torch.Generator]:
         """Run an attack whatever mode the caller is in, and put everything back afterwards."""
@@ -100,14 +114,8 @@ class Victim:
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(device.type, enabled=False))
             # Randomised models and defences draw from the global generators.
-            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            torch.default_generator.manual_seed(seed + 1)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed + 1)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
+            stack.enter_context(kept_random_state(device))
+            reseed(seed + 1, device)
             yield torch.Generator().manual_seed(seed)
 
     def logits(self, images: Tensor) -> Tensor:
@@ -138,7 +146,7 @@ class Victim:
     def search_logits(self, images: Tensor, through: Through) -> Tensor:
         """The quick pipeline's answer, (`samples` x models) x N x classes."""
         if not self._searched:
-            self._searched += [search_copy(m, images[:1], self.bfloat16) for m in self._stand_ins]
+            self._searched += [_quicker(m, images[:1], self.bfloat16) for m in self._stand_ins]
         if not self._probed:
             with torch.no_grad():
                 once, again = (self._search_once(images[:1], "gradient") for _ in range(2))
@@ -167,9 +175,9 @@ class Victim:
             )
         return defended
 
-    def try_out(self, sample: Tensor, name: str) -> None:
+    def try_out(self, sample: Tensor, failure: str) -> None:
         """One pass, so that a pipeline which cannot run is refused in a line, before any work."""
-        with isolated(f"the model fails behind defence {name!r}"), self.session(0, sample.device):
+        with isolated(failure), self.session(0, sample.device):
             self.logits(sample)
 
     def _run(self, models: list[Forward], images: Tensor) -> Tensor:
@@ -179,6 +187,7 @@ class Victim:
         return torch.stack(outputs)
 
     def _as_logits(self, output: Tensor, count: int, number: int) -> Tensor:
+        output = unsqueezed(output, count)
         if output.ndim != 2 or len(output) != count or output.shape[1] < 2:
             raise PatchwashError(
                 f"the model must return N x classes logits with at least two classes, "
@@ -201,6 +210,21 @@ class Victim:
 def judge_logits(logits: Tensor, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     batch.check_classes(logits.shape[2])
     return Fool().assess(Outcome(images, images[:, :1], logits, batch.labels, batch.targets))
+
+
+def _quicker(model: nn.Module, sample: Tensor, bfloat16: bool) -> Forward:
+    """The search copy, until it fails: a `view` may fit its layout for one image and no more."""
+    current, exact = search_copy(model, sample, bfloat16), in_own_precision(model)
+
+    def forward(images: Tensor) -> Tensor:
+        nonlocal current
+        try:
+            return current(images)
+        except RuntimeError:
+            current = exact
+        return exact(images)
+
+    return forward
 
 
 def _split_off_cleaner(model: nn.Module) -> tuple[nn.Module | None, nn.Module]:

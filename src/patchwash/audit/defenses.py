@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.victim import Victim
+from patchwash.attacks.victim import Victim, unsqueezed
 from patchwash.certify import PatchCleanser
 from patchwash.clean.choices import METHODS
 from patchwash.clean.cleaner import Cleaner
@@ -55,7 +55,7 @@ def prepare_defenses(
             victim = bare.behind(module)
         else:
             victim = Victim(model, module)
-        victim.try_out(sample, name)
+        victim.try_out(sample, f"the model fails behind defence {name!r}")
         prepared.append(Defense(str(name), module, victim))
     return prepared
 
@@ -83,7 +83,7 @@ def _by_name(name: str, model: nn.Module, side: int, device: torch.device) -> nn
 
 def _gives_logits(name: str, module: nn.Module, sample: Tensor) -> bool:
     with isolated(f"defence {name!r} fails"), Victim(module).session(0, sample.device):
-        output = in_own_precision(module)(sample)
+        output = unsqueezed(in_own_precision(module)(sample), len(sample))
     if output.ndim not in (2, 4) or len(output) != len(sample):
         raise PatchwashError(
             f"defence {name!r} must return images or logits, not shape {tuple(output.shape)}"

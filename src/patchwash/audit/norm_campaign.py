@@ -18,6 +18,7 @@ _NORM_NAMES = {"linf": "L-infinity", "l2": "L2"}
 class NormCampaign(Campaign):
     norm: Norm
     eps: float
+    transferred: tuple[Attack, ...] = ()  #: made on other models
 
     @property
     def suite(self) -> NormSuite:
@@ -41,7 +42,7 @@ class NormCampaign(Campaign):
         self.note_randomness(everything)
         for trials, chunk, first in self.chunks(everything):
             victim, here = trials.defense.victim, set(range(first, first + len(chunk)))
-            for attack in (suite.CLEAN, self.control()):
+            for attack in (suite.CLEAN, self.control(), *self.transferred):
                 trials.run(attack, chunk, first, here)
             for attack in self.suite.white_box(victim) if self.differentiable else ():
                 trials.run(attack, chunk, first, here - trials.broken("clean", "white-box"))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from patchwash import attacks
 from patchwash.attacks.batch import Batch
@@ -60,6 +61,11 @@ class NormSuite:
             search = {"pixels": int(self.eps), "queries": queries}
             return self._attack("pixel evolution", "black-box", attacks.one_pixel, victim, **search)
         return self._attack("Square", "black-box", attacks.square, victim, queries=queries)
+
+    def transferred(self, name: str, source: nn.Module) -> Attack:
+        """It needs no gradient of the audited pipeline, so it gets past masked ones."""
+        whole = {"steps": self.preset.steps, "early_stop": False}
+        return self._attack(f"PGD on {name}", "transfer", attacks.pgd, Victim(source), **whole)
 
     def longer(self, victim: Victim) -> Attack:
         attack = self._leading(victim, "longer", LONGER * self.preset.steps)

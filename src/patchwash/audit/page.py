@@ -13,6 +13,7 @@ from matplotlib.ticker import PercentFormatter
 Json = Mapping[str, Any]
 
 _SIZE = (10, 3.6)
+_MOST_DOTS = 8
 
 
 def render_page(report: Json) -> str:
@@ -34,8 +35,7 @@ def _curves(defenses: Json, settings: Json) -> str | None:
         lines.append(_plot(by_attacker, [0, 1, 2], [defense[stage] for stage in stages]))
         curve = defense["budget_curve"]
         _plot(by_budget, *([point[key] for point in curve] for key in ("budget", "accuracy")))
-    unaware = "unaware attacker" if patches else "random noise"
-    by_attacker.set_xticks([0, 1, 2], ["clean", unaware, "worst case"])
+    by_attacker.set_xticks([0, 1, 2], ["clean", "unaware attacker", "worst case"])
     by_attacker.set(ylabel="accuracy", title="By what the attacker knows")
     _as_shares(by_attacker)
     by_budget.set_xscale("log")
@@ -64,16 +64,18 @@ def _draw(plots: list[Json]) -> str:
     """A study's plots, side by side."""
     figure = Figure(_SIZE, layout="constrained")
     for axes, plot in zip(figure.subplots(1, len(plots), squeeze=False)[0], plots, strict=True):
-        lines = [
-            axes.plot(line["x"], line["y"], "--" if line["dashed"] else "-")[0]
-            for line in plot["lines"]
-        ]
+        lines = [axes.plot(line["x"], line["y"], _style(line))[0] for line in plot["lines"]]
         axes.set_xlabel(plot["x"], parse_math=False)
         axes.set_ylabel(plot["y"], parse_math=False)
         if plot["shares"]:
             _as_shares(axes)
         _legend(axes, lines, [line["name"] for line in plot["lines"]])
     return _data_uri(figure)
+
+
+def _style(line: Json) -> str:
+    """A line of one point would be invisible without its dot."""
+    return "o" * (len(line["x"]) <= _MOST_DOTS) + ("--" if line["dashed"] else "-")
 
 
 def _as_shares(axes: Any) -> None:

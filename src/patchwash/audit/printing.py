@@ -1,5 +1,7 @@
 """How many adversarial examples survive a printer and a camera, after Kurakin et al. (2017)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ _INK, _PAPER = 0.05, 0.95  # the darkest and the lightest that a print shows
 def print_study(campaign: NormCampaign, victim: Victim) -> Study:
     batch, seed = campaign.first(campaign.preset.studied), campaign.seed
     right, right_in_print = (~wrong for wrong in _wrong(victim, batch.images, batch, seed))
-    rows = []
+    rows: list[list[Any]] = []
     for attack in campaign.suite.for_print(victim):
         images = attack.run(batch, batch.rows().tolist(), seed).images
         fools, fools_in_print = _wrong(victim, images, batch, seed)

@@ -57,6 +57,7 @@ def run_audit(
     With `output`, the report is saved in that folder, and a stopped run resumes from there.
     See docs/audit.md for the settings.
     """
+    preset = preset.lower()
     check_choice("preset", preset, PRESETS)
     check_at_least(1, patch_count=patch_count, top_k=top_k, patch_size=patch_size, limit=limit)
     for name in extras:

@@ -1,7 +1,7 @@
 """The studies that an audit within a norm may add to its report."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from typing import Any, TypedDict
@@ -15,8 +15,9 @@ from patchwash.audit.manifold import plan_manifold
 from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.printing import print_study
 from patchwash.audit.study import Study
-from patchwash.audit.transfers import plan_transfer, plan_universal
+from patchwash.audit.transfers import plan_transfer, plan_universal, sources_among
 from patchwash.audit.trials import Trials
+from patchwash.data.digest import digest
 from patchwash.errors import PatchwashError
 from patchwash.flag.base import Flag
 
@@ -34,12 +35,22 @@ class Extras(TypedDict, total=False):
 def run_with_studies(
     campaign: NormCampaign, model: nn.Module, everything: list[Trials], extras: Extras
 ) -> dict[str, dict[str, Any]]:
+    for name in ("transfer", "universal"):
+        if campaign.norm == "l0" and extras.get(name):
+            raise PatchwashError(f"{name} is a setting of the threats linf and l2")
+    if others := extras.get("transfer"):
+        sources = sources_among(campaign, others)
+        made = tuple(campaign.suite.transferred(name, net) for name, net in sources.items())
+        campaign = replace(campaign, transferred=made)
+        for trials in everything:
+            trials.key = digest(trials.key, *sources.values())
     planned = _plan(campaign, model, everything, extras)
     campaign.run(everything)
     studies = {}
     for done, (name, study) in enumerate(planned.items()):
         campaign.report_progress(done, len(planned), f"Studying {name}")
         studies[name] = asdict(study())
+        campaign.report_progress(done + 1, len(planned), f"Studied {name}")
     return studies
 
 
@@ -49,9 +60,6 @@ def _plan(
     """What cannot be done is refused here, before the long work."""
     victim = everything[0].defense.victim
     planned: dict[str, Callable[[], Study]] = {}
-    for name in ("transfer", "universal"):
-        if campaign.norm == "l0" and extras.get(name):
-            raise PatchwashError(f"{name} is a setting of the threats linf and l2")
     if method := extras.get("certify"):
         planned["certificates"] = plan_certificates(campaign, everything, method)
     if flags := extras.get("flags"):

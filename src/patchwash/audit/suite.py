@@ -22,12 +22,12 @@ from patchwash.threats.ball import Ball
 Family = Literal[
     "clean",
     "control",  # a random change
-    "transfer",  # a patch made without knowing the defence
+    "transfer",  # made without knowing the defence
     "aware",  # one patch for all images, made against the defence
     "white-box",  # for each image, by gradients
     "black-box",  # likewise, by scores alone
     "longer",  # white-box with more steps
-    "budget",  # other sizes: for the curve only, not for the worst case
+    "budget",  # other sizes: for the curve, and inside a norm's budget for the worst case
 ]
 
 STEALTH = 2.0

@@ -46,7 +46,8 @@ def _summarise_defense(trials: Trials, settings: Json) -> Json:
     count = settings["images"]
     scored = [trial for trial in trials.by_name.values() if trial.attack.family != "budget"]
     broken_by: list[str | None] = [None] * count
-    for trial in scored:
+    # The curve's attacks count too, up to the audited budget.
+    for trial in (*scored, *(t for t in trials.of("budget") if t.attack.reach == 0)):
         for record in trial.records:
             if not record.correct and broken_by[record.image] is None:
                 broken_by[record.image] = trial.attack.name
@@ -68,7 +69,10 @@ def _summarise_defense(trials: Trials, settings: Json) -> Json:
         "seconds_per_image": _time([r.seconds for r in first if r.seconds is not None]),
         "attacks": {t.attack.name: _summarise_trial(t, trials, settings) for t in scored},
         "budget_curve": [
-            {"budget": trial.attack.budget, "accuracy": share(r.correct for r in trial.records)}
+            {
+                "budget": trial.attack.budget,
+                "accuracy": share(r.correct and not r.inconclusive for r in trial.records),
+            }
             for trial in trials.of("budget")
             if trial.records and trial.attack.budget
         ],

@@ -1,6 +1,7 @@
 """The report's studies of transfer: between models, and of one change between images."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -8,33 +9,34 @@ from torch import nn
 
 from patchwash import attacks
 from patchwash.attacks.oracle import BlackBox, Oracle
-from patchwash.attacks.transferability import Transfers
+from patchwash.attacks.transferability import Transfers, has_gradient
 from patchwash.attacks.victim import Victim
 from patchwash.audit.intervals import share
 from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.study import Line, Plot, Study
 from patchwash.errors import PatchwashError
-from patchwash.models.isolation import isolated
 
 _AUDITED = "audited model"
 _HELD_OUT = 0.5
 
 
+def sources_among(campaign: NormCampaign, others: Mapping[str, BlackBox]) -> dict[str, nn.Module]:
+    """Those of the other models that have a gradient. All of them must run."""
+    if not isinstance(others, Mapping) or _AUDITED in others:
+        raise PatchwashError(f"transfer must map names other than {_AUDITED!r} to models")
+    images = campaign.first(campaign.preset.studied).images
+    for name, other in others.items():
+        Oracle(other).try_out(images[:1], f"{name} fails on the audited images")
+    nets = {name: other for name, other in others.items() if isinstance(other, nn.Module)}
+    return {name: net for name, net in nets.items() if has_gradient(net, images)}
+
+
 def plan_transfer(
     campaign: NormCampaign, model: nn.Module, others: Mapping[str, BlackBox]
 ) -> Callable[[], Study]:
-    if not isinstance(others, Mapping) or _AUDITED in others:
-        raise PatchwashError(f"transfer must map names other than {_AUDITED!r} to models")
-    if not campaign.differentiable and not any(
-        isinstance(other, nn.Module) and getattr(other, "differentiable", True)
-        for other in others.values()
-    ):
+    images = campaign.first(campaign.preset.studied).images
+    if not campaign.transferred and not has_gradient(model, images):
         raise PatchwashError("transfer needs a model with gradients, to be the source")
-    sample = campaign.first(1).images
-    for name, other in others.items():
-        oracle = Oracle(other)
-        with isolated(f"{name} fails on the audited images"), oracle.session(0, sample.device):
-            oracle.classes(sample)
     return partial(_transfer_study, campaign, {_AUDITED: model, **others})
 
 
@@ -52,23 +54,28 @@ def _transfer_study(campaign: NormCampaign, models: dict[str, BlackBox]) -> Stud
     net = models[source]
     assert isinstance(net, nn.Module)
     others = {name: model for name, model in models.items() if name != source}
-    curve = attacks.kappa_curve(net, others, *given, steps=steps, seed=seed)
+    by_kappa = []
+    with suppress(attacks.GradientError):  # a source whose gradient fails has no curve
+        curve = attacks.kappa_curve(net, others, *given, steps=steps, seed=seed)
+        by_kappa = [
+            Line(name, *zip(*points, strict=True))
+            for name, column in zip(curve.targets, curve.rate.T.tolist(), strict=True)
+            if (points := [each for each in zip(curve.kappas, column, strict=True) if each[1] >= 0])
+        ]
     rates = [
         (rate, name, target)
         for name, row in zip(matrix.sources, matrix.rate.nan_to_num(-1).tolist(), strict=True)
         for target, rate in zip(matrix.targets, row, strict=True)
         if name != target and rate >= 0
     ]
-    by_kappa = [
-        Line(name, *zip(*points, strict=True))
-        for name, column in zip(curve.targets, curve.rate.T.tolist(), strict=True)
-        if (points := [each for each in zip(curve.kappas, column, strict=True) if each[1] >= 0])
-    ]
+    finding = "No image is right on two of the models, so transfer could not be measured."
+    if rates and max(rates)[0]:
+        finding = "Up to {:.0%} of examples transfer: from {} to {}.".format(*max(rates))
+    elif rates:
+        finding = "No example within the budget transferred between these models."
     return Study(
         "Transfer between models",
-        "Up to {:.0%} of examples transfer: from {} to {}.".format(*max(rates))
-        if rates
-        else "No image is right on two of the models, so transfer could not be measured.",
+        finding,
         "The table gives the share of PGD examples made on each row's model that fool each "
         "column's, among images that both get right. A model without gradients is only a target. "
         f"The curve is for Carlini-Wagner L2 examples made on {source}, without a budget.",

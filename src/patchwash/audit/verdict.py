@@ -30,7 +30,7 @@ def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
     lines += [_compare(name, d, bare, patches) for name, d in defenses.items() if d is not bare]
     if not settings["differentiable"]:
         lines.append(
-            "The model is a black box, so no attack with gradients was tried. "
+            "The model is a black box, so no attack with its gradients was tried. "
             "These figures are no evidence of robustness: an attacker with its weights does better."
         )
     return lines

@@ -11,7 +11,14 @@ import typer
 
 from patchwash.clean.choices import METHODS
 from patchwash.cli import options
-from patchwash.cli.attack_table import ALIASES, ATTACKS, MINIMUM_NORM, keywords_for, needs_gradients
+from patchwash.cli.attack_table import (
+    ALIASES,
+    ATTACKS,
+    BY_LABELS,
+    MINIMUM_NORM,
+    keywords_for,
+    needs_gradients,
+)
 from patchwash.cli.console import format_share, progress_bar
 from patchwash.errors import PatchwashError, check_choice
 
@@ -90,11 +97,12 @@ def attack(
     earlier = _earlier_results(output, [data, *filter(None, [patch])], overwrite)
 
     from patchwash import attacks
-    from patchwash.attacks.files import Run, attack_files
+    from patchwash.attacks.files import Run, attack_files, start_for
+    from patchwash.attacks.label_data import load_data_for_any
+    from patchwash.attacks.oracle import Oracle
     from patchwash.attacks.shared_files import prepare_patch, prepare_universal
     from patchwash.attacks.victim import Victim
     from patchwash.audit.defenses import defense_by_name
-    from patchwash.models.fit import load_data_for
     from patchwash.models.load import load_classifier
 
     models = [load_classifier(name) for name in model]
@@ -104,9 +112,16 @@ def attack(
         )
     guard = defense_by_name(defense) if defense else None
     victim = Victim(models, guard, eot_samples=eot_samples)
-    images = load_data_for(models[0], data, limit)
-    victim.try_out(images[0][0][None], str(defense))
-    keywords = keywords_for(method, given, images[0][0].shape)
+    everything, oracle = load_data_for_any(models[0], data), Oracle(victim)
+    images, sample = everything.first(limit), everything[0][0][None]
+    oracle.try_out(
+        sample, f"the model fails behind defence {defense!r}" if guard else "a model fails"
+    )
+    if oracle.class_count is None and method not in BY_LABELS:
+        raise PatchwashError(f"the model gives only labels: attack it with {', '.join(BY_LABELS)}")
+    keywords = keywords_for(method, given, sample.shape[1:])
+    for name, net in zip(source or (), keywords.get("source", ()), strict=True):
+        Victim(net).try_out(sample, f"{name} fails on these images")
     recipe: dict[str, Any] = {
         "attack": method,
         "models": model,
@@ -115,8 +130,8 @@ def attack(
     }
     recipe |= {"target": options.class_index(target, models[0].class_names), "seed": seed}
     recipe |= {name: str(v) if isinstance(v, Path) else v for name, v in given.items()}
-    if method == "boundary" and recipe["target"] in images.labels:
-        keywords["starts"] = images[images.labels.index(recipe["target"])][0][None]
+    if method == "boundary" and recipe["target"] is not None:
+        keywords["starts"] = start_for(oracle, everything, recipe["target"], seed)
     recipe |= {"eps": keywords["eps"]} if "eps" in keywords else {}
 
     with progress_bar("Attacking") as update:
@@ -139,24 +154,31 @@ def _print_summary(method: str, rows: list[dict[str, Any]], recipe: dict[str, An
     print(f"{method} on {len(rows)} {'held-out ' * universal}images{budget}")
     stuck = sum(row["inconclusive"] for row in rows)
     if stuck:
+        advice = "square, patch-search, or the blocking step as --defense"
         raise PatchwashError(
             f"the attack had no gradient or score to follow on {stuck} images (see results.json), "
-            "so it says nothing of robustness: try square, boundary or patch-search, or the "
-            "blocking step as --defense"
+            "so it says nothing of robustness: try "
+            + (advice if needs_gradients(method) else "another of " + ", ".join(BY_LABELS))
         )
+    aimed = [row for row in rows if row["label"] != recipe["target"]]
+    if len(aimed) < len(rows):
+        print(f"{len(rows) - len(aimed)} are of the target class, and do not count for success")
     figures = {
         "clean accuracy": [row["clean_prediction"] == row["label"] for row in rows],
         "attacked accuracy": [row["prediction"] == row["label"] for row in rows],
-        "success": [row["success"] for row in rows],
+        "success": [row["success"] for row in aimed],
     }
     if method == "universal-perturbation" and recipe["target"] is None:
         figures["fooling rate"] = [row["prediction"] != row["clean_prediction"] for row in rows]
     if method in MINIMUM_NORM:
         del figures["attacked accuracy"]  # without a budget, every image can be fooled
     for label, outcomes in figures.items():
-        print(format_share(label, share(outcomes)))
+        if outcomes:
+            print(format_share(label, share(outcomes)))
+    if any(figures.get("attacked accuracy", ())):
+        print("what survives one attack is not shown to be robust: run `patchwash audit`")
     if method in MINIMUM_NORM:
-        distances = [row["distance"] or math.inf for row in rows if row["distance"] != 0]
+        distances = [row["distance"] or math.inf for row in aimed if row["distance"] != 0]
         if distances:
             print(f"median distance, where a change was needed: {median(distances):.4g}")
         if failed := distances.count(math.inf):

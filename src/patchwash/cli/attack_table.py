@@ -43,6 +43,7 @@ ATTACKS = {
     "transfer": ("source", "steps", *_BALL),
     "substitute": ("queries", "steps", *_BALL),
 }
+BY_LABELS = ("boundary", "transfer", "substitute")
 ALIASES = {"cw": "carlini-wagner", "l-bfgs": "lbfgs", "least-likely-class": "least-likely"}
 
 
@@ -94,7 +95,9 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
         keywords["pose"] = replace(
             pose, **{k: given[k] for k in ("rotation", "shift") if k in given}
         )
-    if given.get("shape", "square") not in ("square", "round"):
+    if given.get("shape", "").lower() in ("square", "round"):
+        keywords["shape"] = given["shape"].lower()
+    elif "shape" in given:
         stencil = load_patch(Path(given["shape"]))
         opaque = bool(torch.all(stencil.outline == 1))
         keywords["shape"] = (stencil.colours.mean(0) if opaque else stencil.outline) > 0.5

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from patchwash.images import as_float, round_to_8_bits
-from patchwash.threats.ball import Ball, per_image, size_of
+from patchwash.images import as_float
+from patchwash.threats.ball import Ball, as_stored, per_image, size_of
 from patchwash.threats.threat import Attacked
 
 
@@ -33,7 +33,7 @@ class Shift(Ball):
         """The images with a finished change, as they would be stored."""
         originals = as_float(images)
         exact = (originals + change).clamp_(0, 1)
-        stored = as_float((round_to_8_bits(exact) if self.eight_bit else exact).to(images.dtype))
+        stored = as_stored(exact, images.dtype, self.eight_bit)
         over = size_of(stored - originals, self.norm) > self.eps
         if over.any():
             stored = super().finish(exact, images).where(per_image(over), stored)
