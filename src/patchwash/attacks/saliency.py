@@ -14,7 +14,8 @@ from patchwash.attacks.result import Result
 from patchwash.attacks.victim import Model
 
 _BOLDNESS = 0.5  # the share of the gap that one step's new pixels may promise to close
-_OPENING = 4  # pixels; after that, a flat gradient can at most double their number
+_OPENING, _GROWTH = 2, 0.2  # a flat gradient adds at most these pixels, and this share
+_INSET = 0.15  # a robust model ignores faint changes to black, so its gradient there is empty
 _OVERSHOOT = 0.1
 
 
@@ -30,7 +31,7 @@ def jsma(
     """Change the most salient pixels, a few more at each step, until the model is fooled.
 
     Saliency is what a pixel can add to the wanted class's lead, by going up or down. That takes
-    one gradient, where the paper takes the Jacobian and searches all pairs of pixels.
+    two passes, where the paper takes the Jacobian and searches all pairs of pixels.
     """
     with job_for(model, images, labels, target, **options) as job:
         return minimise(job, "l0", steps, _search)
@@ -40,14 +41,18 @@ def _search(hunt: Hunt) -> Tensor:
     current = hunt.originals
     used = torch.zeros_like(current[:, :1], dtype=torch.bool)
     for step, _ in enumerate(hunt.schedule(), 1):
-        gap, gradient, fooled = hunt.probe(current)
+        gap, _, fooled = hunt.probe(current)
         hunt.active &= ~fooled
+        if not hunt.active.any():
+            break
+        gradient = hunt.probe(current.where(used, current.clamp(_INSET, 1 - _INSET))).gradient
         saliency, spent = pixel_gains(current, gradient).masked_fill_(used, 0), used.sum((1, 2, 3))
         needed = gap / saliency.amax((1, 2, 3)).clamp_min(TINY)
         overdue = used[0].numel() ** (step / hunt.steps) - spent  # the last step may use them all
-        count = (_BOLDNESS * needed).minimum(spent + _OPENING).maximum(overdue)
-        used |= top_pixels(saliency, count.long().clamp_min(1)) & (saliency > 0)
+        count = (_BOLDNESS * needed).minimum(_OPENING + _GROWTH * spent).maximum(overdue)
+        new = top_pixels(saliency, count.long().clamp_min(1)) & (saliency > 0)
+        used |= new
         # This saturates the pixels while they are too few, and refines them once they suffice.
-        move = shortest_step(current, gradient * used, gap + _OVERSHOOT * hunt.first_gap, "linf")
+        move = shortest_step(current, gradient * new, gap + _OVERSHOOT * hunt.first_gap, "linf")
         current = (current + move).clamp_(0, 1)
     return current
