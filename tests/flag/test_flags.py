@@ -72,6 +72,25 @@ def test_files_keep_the_scores_and_refuse_another_model(kind, flags, model, fres
         pw.flag.load(path, other)
 
 
+@every_kind
+def test_a_flag_loaded_and_calibrated_in_inference_mode_has_a_gradient(
+    kind, flags, model, fresh, tmp_path
+):
+    pw.flag.save(flags[kind], path := tmp_path / "flag.safetensors")
+    with torch.inference_mode():
+        loaded = pw.flag.load(path, model)
+        loaded.calibrate(fresh[0][:60].clone())
+    images = fresh[0][:2].clone().requires_grad_()
+    assert torch.autograd.grad(loaded.score(images).sum(), images)[0].any()
+
+
+def test_a_model_may_squeeze_its_only_image_away(model, fresh):
+    squeezing = copy.deepcopy(model)
+    squeezing.register_forward_hook(lambda module, inputs, logits: logits.squeeze())
+    scores = (Blur(each, SHAPE).score(fresh[0][:1]) for each in (model, squeezing))
+    assert torch.equal(*scores)
+
+
 @torch.no_grad()
 def test_density_agrees_with_scikit_learn_and_has_the_likeliest_bandwidth(model, data, fresh):
     flag, images = Density(model, SHAPE), fresh[0][:12]

@@ -300,6 +300,7 @@ def test_any_module_trains(tmp_path):
         (lambda m, d: fit(m, d, "pgd"), "loss must take"),
         (lambda m, d: fit(m, d, epochs=0), "epochs must be"),
         (lambda m, d: fit(m, d, output="net.pt"), "safetensors"),
+        (lambda m, d: pw.train.save_classifier(m, "net.pt"), "safetensors"),
         (lambda m, d: fit(m, d, PatchLoss(9)), "does not fit"),
         (lambda m, d: PgdLoss(8), "8/255"),
         (lambda m, d: PgdLoss(0.1, norm="l1"), "unknown norm"),

@@ -15,6 +15,7 @@ from patchwash.attacks.batch import pass_size
 from patchwash.errors import PatchwashError
 from patchwash.flag.base import Flag, Seen, Shape
 from patchwash.flag.layers import Tap, as_maps, run, trace, weighted
+from patchwash.models.random_state import kept_random_state, reseed
 
 _LEFT_OUT = 200  # of each class, to choose the bandwidth
 _BANDWIDTH_STEPS = 30
@@ -108,13 +109,8 @@ class Uncertainty(Flag):
                 self._last_rate = last.p if type(last) is nn.Dropout else None
 
     def measure(self, seen: Seen) -> Tensor:
-        device = seen.images.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            on_gpu = device.type == "cuda"
-            generator = (
-                torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-            )
-            generator.manual_seed(self.draws.getrandbits(63))
+        with kept_random_state(seen.images.device):
+            reseed(self.draws.getrandbits(63), seen.images.device)
             logits = self._whole(seen) if self._last_rate is None else self._head(seen)
         # In single precision a confident answer has no variance, and so no gradient.
         return logits.double().softmax(2).var(0, correction=0).sum(1).add(1e-300).log()

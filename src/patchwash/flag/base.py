@@ -83,6 +83,7 @@ class Flag(nn.Module, ABC):
         logits, measures = self._measures(images, assumed)
         return logits, (measures - self.threshold) / self.spread
 
+    @torch.inference_mode(False)  # or the score could not be differentiated afterwards
     @torch.no_grad()
     def calibrate(self, images: Tensor | Iterable[Tensor], false_alarms: float = 0.05) -> None:
         """Set the threshold on clean images, or batches of them, that the flag was not fitted to.

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from patchwash.data.tensor_file import load_tensors, save_tensors
@@ -30,6 +31,7 @@ def save(flag: Flag, path: str | os.PathLike[str]) -> None:
     save_tensors(Path(path).expanduser(), _KIND, flag.state_dict(), info)
 
 
+@torch.inference_mode(False)  # or its score could never be differentiated
 def load(path: str | os.PathLike[str], model: nn.Module) -> Flag:
     """The stored flag, on the model that it was fitted to and on that model's device."""
     tensors, info = load_tensors(Path(path).expanduser(), _KIND)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from patchwash.attacks.victim import unsqueezed
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
@@ -47,7 +48,7 @@ def run(model: nn.Module, images: Tensor, tap: Tap | None = None) -> tuple[Tenso
     with frozen(model), ExitStack() as hooks:
         if tap:
             hooks.enter_context(tap.module.register_forward_hook(copy))
-        return in_own_precision(model)(images), passed[0]
+        return unsqueezed(in_own_precision(model)(images), len(images)), passed[0]
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ A PixelDP model is stored as the model inside it, and the settings of its noise.
 """
 
 import copy
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -102,18 +103,27 @@ def _net_of(model: nn.Module) -> nn.Module:
     return model.net if isinstance(model, Classifier) else model
 
 
+def checked_path(output: str | os.PathLike[str]) -> Path:
+    """Where a model file may go. Under another ending it would not be opened again."""
+    path = Path(output).expanduser()
+    check_choice("ending", path.suffix.lower(), (".safetensors",))
+    if path.is_dir():
+        raise PatchwashError(f"{path} is a folder: name a file")
+    return path
+
+
 def save_classifier(
     model: nn.Module, path: str | Path, recipe: dict[str, Any] | None = None
 ) -> None:
     """Write a file that `load_classifier` opens."""
-    net = _net_of(model)
+    file, net = checked_path(path), _net_of(model)
     # Copies, since safetensors refuses tied weights.
     tensors = {name: value.to("cpu", copy=True) for name, value in net.state_dict().items()}
     info = {"origin": _origin_of(model) or {"code": None}, "recipe": recipe}
     if noisy := find_pixel_dp(model):
         info["pixel_dp"] = noisy.settings()
         tensors |= {_NOISE + name: value for name, value in noisy.named_buffers(recurse=False)}
-    save_tensors(Path(path).expanduser(), KIND, tensors, info)
+    save_tensors(file, KIND, tensors, info)
 
 
 def stored_name(model: nn.Module, path: Path) -> str:

@@ -21,8 +21,9 @@ from patchwash.flag.subnetwork import Subnetwork
 from patchwash.models.fit import Data, load_data_for
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
-from patchwash.threats.ball import Ball, check_eps, parse_norm, usual_eps
-from patchwash.train.loop import _checked_path, fit
+from patchwash.models.model_file import checked_path
+from patchwash.threats.ball import Ball, check_eps, chosen_eps, parse_norm
+from patchwash.train.loop import fit
 
 Progress = Callable[[int, int, str], None]
 
@@ -109,7 +110,7 @@ def fit_flag(
         if value is not None and name not in _SETTINGS.get(kind, ()):
             raise PatchwashError(f"{name} does not apply to the flag {kind}")
     check_at_least(1, epochs=epochs)
-    path = None if output is None else _checked_path(output)
+    path = None if output is None else checked_path(output)
     least = least_images(false_alarms)
     wanted = max(least, math.ceil(_ALARMS_SEEN / false_alarms))
     images = load_data_for(model, data, _MOST_FITTED + wanted, training=True)
@@ -120,7 +121,7 @@ def fit_flag(
         )
     count = len(images) - max(least, min(wanted, len(images) // 3))
     shape, norm = tuple(images[0][0].shape), parse_norm(norm or "linf")
-    loss = FlagLoss(usual_eps(norm, shape) if eps is None else eps, norm, dynamic, sigma)
+    loss = FlagLoss(chosen_eps(eps, norm, shape), norm, dynamic, sigma)
     weights = path and path.with_name(f"{path.name}.unfinished.safetensors")
 
     def batches(rows: range, label: str) -> Iterator[tuple[Tensor, Tensor]]:

@@ -5,16 +5,15 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from patchwash.data.digest import digest
-from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models.fit import Data, load_training_data
 from patchwash.models.frozen import frozen
-from patchwash.models.model_file import is_built_in, save_classifier
+from patchwash.models.model_file import checked_path, is_built_in, save_classifier
 from patchwash.models.random_state import kept_random_state, reseed
 from patchwash.train.batches import Batches
 from patchwash.train.checkpoint import Checkpoint
@@ -50,7 +49,7 @@ def fit(
     check_at_least(1, epochs=epochs, batch_size=batch_size)
     check_at_least(0, learning_rate=learning_rate)
     _check_loss(loss)
-    path = None if output is None else _checked_path(output)
+    path = None if output is None else checked_path(output)
     images = load_training_data(model, data)
     weights = [each for each in model.parameters() if each.requires_grad]
     if not weights:
@@ -94,14 +93,6 @@ def fit(
     if checkpoint:
         save_classifier(model, checkpoint.output, recipe)
         checkpoint.path.unlink(missing_ok=True)
-
-
-def _checked_path(output: str | os.PathLike[str]) -> Path:
-    path = Path(output).expanduser()
-    check_choice("ending", path.suffix.lower(), (".safetensors",))
-    if path.is_dir():
-        raise PatchwashError(f"{path} is a folder: name a file")
-    return path
 
 
 def _check_loss(loss: Loss) -> None:
