@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from patchwash.data.class_labels import imagenet_classes
-from patchwash.data.labelled import open_labelled
+from patchwash.data.labelled import list_labelled, preprocess_for, read_listing
 from patchwash.errors import PatchwashError
 
 PETS = ["cat", "sea lion, seal", "dog", "fish"]
@@ -20,8 +20,13 @@ def save(folder, *names, size=(6, 4)):
         Image.new("RGB", size, (index, 0, 0)).save(folder / name)
 
 
+def open_labelled(path, names, count):
+    listing = list_labelled(path)
+    return read_listing(listing, preprocess_for(listing), names, count)
+
+
 def labels_of(path, names=PETS, count=4):
-    data = open_labelled(path, None, names, count)
+    data = open_labelled(path, names, count)
     return dict(zip(data.names, data.labels, strict=True))
 
 
@@ -79,7 +84,7 @@ def test_folders_that_do_not_fit(tmp_path, folders, names, count, message):
 
 def test_any_prefix_is_the_same_fair_sample(tmp_path):
     save(tmp_path, *(f"{label}/{index}.png" for label in range(4) for index in range(30)))
-    whole, part = (open_labelled(tmp_path, None, None, 4, limit) for limit in (None, 20))
+    whole, part = (open_labelled(tmp_path, None, 4).first(limit) for limit in (None, 20))
     assert part.names == whole.names[:20]
     assert set(part.labels) == {0, 1, 2, 3}
     for name, (image, label) in zip(part.names, part, strict=True):
@@ -91,7 +96,7 @@ def test_mixed_sizes_get_imagenets_rule(tmp_path):
     save(tmp_path, "0/a.png")
     save(tmp_path, "1/a.png", size=(9, 9))
     with pytest.warns(UserWarning, match="differ in size"):
-        data = open_labelled(tmp_path, None, None, 2)
+        data = open_labelled(tmp_path, None, 2)
     assert {image.shape for image, _ in data} == {(3, 224, 224)}
 
 

@@ -225,3 +225,14 @@ def test_a_missing_extra_is_named(monkeypatch, library, name, extra):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(PatchwashError, match=rf"patchwash\[{extra}\]"):
         load_classifier(name)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_lazy_models_and_those_built_in_inference_mode_keep_their_flags(lazy):
+    from patchwash.models.frozen import frozen
+
+    with torch.inference_mode(not lazy):
+        model = torch.nn.LazyLinear(2) if lazy else torch.nn.Linear(3, 2)
+    with frozen(model), torch.no_grad():
+        model(torch.ones(1, 3))
+    assert model.training and model.weight.requires_grad

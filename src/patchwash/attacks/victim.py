@@ -13,7 +13,7 @@ from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.goals import Fool, Outcome
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.models.classifier import Classifier
+from patchwash.models.classifier import Classifier, unsqueezed
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
 from patchwash.models.random_state import kept_random_state, reseed
@@ -31,11 +31,6 @@ def check_through(through: Through) -> Through:
     name = str(through).lower()
     check_choice("through", name, get_args(Through))
     return cast(Through, name)
-
-
-def unsqueezed(scores: Tensor, count: int) -> Tensor:
-    """A model that calls `squeeze()` loses a batch of one, which every search comes down to."""
-    return scores[None] if count == 1 and scores.ndim == 1 and len(scores) > 1 else scores
 
 
 class Victim:

@@ -66,8 +66,12 @@ def _prepare(method: str, trials: Trials, campaign: NormCampaign) -> Certifier:
     if method == "pixel-dp":
         certify.pixel_dp(model, sample.images, draws=1)
         _judge_by_majority(trials, model)
-        run = partial(certify.pixel_dp, model, seed=campaign.seed)
-        return _by_radius(lambda batch: run(batch.images, batch.labels).radius)
+
+        def radius(batch: Batch) -> Tensor:
+            seed = int(digest(campaign.seed, batch.images)[:7], 16)  # each chunk its own noise
+            return certify.pixel_dp(model, batch.images, batch.labels, seed=seed).radius
+
+        return _by_radius(radius)
     prove = partial(certify.exact, timeout=_SECONDS) if method == "exact" else certify.ibp
     prove(model, sample.images[:0], sample.labels[:0], 0)
     return _by_budget(partial(prove, model))

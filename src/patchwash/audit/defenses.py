@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.victim import Victim, unsqueezed
+from patchwash.attacks.victim import Victim
 from patchwash.certify import PatchCleanser
 from patchwash.clean.choices import METHODS
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_choice
+from patchwash.models.classifier import unsqueezed
 from patchwash.models.isolation import isolated
 from patchwash.models.load import load_classifier
 from patchwash.models.search import in_own_precision

@@ -29,7 +29,7 @@ from patchwash.models.classifier import find_classifier
 from patchwash.models.fit import Data, class_names_of, load_data_for
 from patchwash.models.hardware import device_of
 from patchwash.scene.pose import imagenet_patch_pose
-from patchwash.threats.ball import check_eps, parse_norm, usual_eps
+from patchwash.threats.ball import chosen_eps, parse_norm
 
 
 def run_audit(
@@ -98,8 +98,7 @@ def run_audit(
     }
     campaign: Campaign
     if norm:
-        eps = usual_eps(norm, shape) if eps is None else check_eps(eps, norm)
-        campaign = NormCampaign(**common, norm=norm, eps=eps)
+        campaign = NormCampaign(**common, norm=norm, eps=chosen_eps(eps, norm, shape))
     else:
         if target is None and not already_attacked:
             target = _rare_class(images.labels, classes, seed)

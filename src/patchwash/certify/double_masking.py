@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, combinations, islice
+from itertools import combinations, islice
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from patchwash.certify.passes import MaskedPasses, agree, run_model
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import check_images
 from patchwash.models.frozen import frozen
+from patchwash.models.hardware import weight_of
 
 MEAN_COLOR = (0.485, 0.456, 0.406)
 _MASKS_PER_SIDE = {1: 6, 2: 4}
@@ -148,8 +149,7 @@ class PatchCleanser(nn.Module):
     def _prepare(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor, list[MaskSet]]:
         """The images as the model takes them, the grid, its colour and the first round's masks."""
         check_images(images)
-        weights = chain(self.model.parameters(), self.model.buffers())
-        inputs = images.to(next((w for w in weights if w.is_floating_point()), images))
+        inputs = images.to(weight_of(self.model, images))
         grid = mask_grid(images.shape[2], images.shape[3], self.patch_size, self.masks_per_side)
         masks = list(combinations(range(len(grid)), min(self.patches, len(grid))))
         return inputs, grid.to(inputs.device), color_for(inputs, self.mask_color), masks

@@ -56,15 +56,15 @@ def keywords_for(method: str, given: dict[str, Any], shape: tuple[int, ...]) -> 
     if method in _PHYSICAL and method != "eot-image":
         return _patch_keywords(method, given)
     from patchwash.models.load import load_classifier
-    from patchwash.threats.ball import check_eps, parse_norm, usual_eps
+    from patchwash.threats.ball import chosen_eps, parse_norm
 
     keywords = given | ({} if method in _PHYSICAL else {"eight_bit": True})
     if "source" in given:
         keywords["source"] = [load_classifier(name) for name in given["source"]]
     if "eps" in ATTACKS[method]:
         norm = parse_norm(given.get("norm", "linf"))
-        usual = 16 / 255 if method == "eot-image" else usual_eps(norm, shape)
-        keywords["eps"] = eps = check_eps(given.get("eps", usual), norm)
+        usual = 16 / 255 if method == "eot-image" else None
+        keywords["eps"] = eps = chosen_eps(given.get("eps", usual), norm, shape)
         if not (levels := int(eps * 255 + 1 / 8)):  # 0.031 means 8/255
             raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
         if norm == "linf":

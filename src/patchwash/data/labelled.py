@@ -60,19 +60,6 @@ class LabelledImages(Dataset[tuple[Tensor, int]]):
         return LabelledImages(self.names[:limit], self.labels[:limit], self._read, self._read_many)
 
 
-def open_labelled(
-    path: str | Path,
-    preprocess: Preprocess | None,
-    class_names: list[str] | None,
-    class_count: int,
-    limit: int | None = None,
-) -> LabelledImages:
-    """The images at `path` in a fixed shuffled order, so that any prefix is a fair sample."""
-    listing = list_labelled(Path(path))
-    preprocess = preprocess or preprocess_for(listing)
-    return read_listing(listing, preprocess, class_names, class_count).first(limit)
-
-
 def list_labelled(path: Path, training: bool = False) -> Listing:
     """A folder of IDX files means its test split or, for `training`, its training split."""
     path = path.expanduser().absolute()

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.victim import unsqueezed
 from patchwash.errors import PatchwashError
-from patchwash.models.classifier import Classifier
+from patchwash.models.classifier import Classifier, unsqueezed
 from patchwash.models.frozen import frozen
 from patchwash.models.search import in_own_precision
 

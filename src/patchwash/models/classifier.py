@@ -66,6 +66,11 @@ def logits_of(output: Tensor) -> Tensor:
     return getattr(output, "logits", output)
 
 
+def unsqueezed(scores: Tensor, count: int) -> Tensor:
+    """A model that calls `squeeze()` loses a batch of one, which every search comes down to."""
+    return scores[None] if count == 1 and scores.ndim == 1 and len(scores) > 1 else scores
+
+
 def find_classifier(model: nn.Module) -> Classifier | None:
     """The model itself or the only Classifier in it, as in Sequential(cleaner, classifier)."""
     found = _outermost(model)

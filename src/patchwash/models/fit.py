@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,9 @@ from patchwash.data.listing import Listing
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images
 from patchwash.models.chance import check_above_chance, warn_if_unnormalised
-from patchwash.models.classifier import Classifier
+from patchwash.models.classifier import Classifier, unsqueezed
 from patchwash.models.frozen import frozen
+from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
 from patchwash.models.user_code import class_names_of, preprocess_of
 
@@ -194,14 +194,14 @@ def _count_classes(model: nn.Module, image: Tensor) -> int:
 
 
 def _logits(model: nn.Module, images: Tensor) -> Tensor:
-    weights = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
     shape = " x ".join(map(str, images.shape))
     advice = "" if preprocess_of(model) else " (an input_size attribute sets the size for files)"
     with isolated(f"the model fails on images of {shape}{advice}"):
-        logits = model(images.to(next(weights, images), copy=True))  # it may work in place
+        logits = model(images.to(weight_of(model, images), copy=True))  # it may work in place
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         kind = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
         raise _NotLogits(f"the model must return a float tensor, N x classes, not {kind}")
+    logits = unsqueezed(logits, len(images))
     if logits.ndim != 2 or len(logits) != len(images):
         raise _NotLogits(
             f"the model must return N x classes, but gives {tuple(logits.shape)} for {shape}"

@@ -4,20 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Eval mode and no weight gradients; each submodule's mode and flags come back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    # A model built in inference mode could never be given its flags back.
+    flags = [(p, p.requires_grad) for p in model.parameters() if is_lazy(p) or not p.is_inference()]
     try:
         model.eval()
         for parameter, _ in flags:
-            parameter.requires_grad_(False)
+            parameter.requires_grad = False
         yield
     finally:
         for module, training in modes:
             module.training = training
         for parameter, flag in flags:
-            parameter.requires_grad_(flag)
+            parameter.requires_grad = flag

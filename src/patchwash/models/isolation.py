@@ -1,23 +1,22 @@
 """Run other people's code without its side effects or its tracebacks."""
 
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
-import numpy as np
 import torch
 
 from patchwash.errors import PatchwashError
+from patchwash.models.random_state import kept_random_state
 
 
 @contextmanager
 def isolated(failure: str) -> Iterator[None]:
     """Keep the random state and standard output; turn any error into one line after `failure`."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    gpus = (torch.device("cuda", index) for index in range(count))
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"), redirect_stdout(sys.stderr):
+        with kept_random_state(*gpus), redirect_stdout(sys.stderr):
             yield
     except PatchwashError:
         raise
@@ -25,6 +24,3 @@ def isolated(failure: str) -> Iterator[None]:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         cause = f"{type(error).__name__}: {' '.join(lines[:3])[:300]}"
         raise PatchwashError(f"{failure}: {cause}") from error
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

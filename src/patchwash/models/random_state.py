@@ -9,9 +9,9 @@ import torch
 
 
 @contextmanager
-def kept_random_state(device: torch.device) -> Iterator[None]:
+def kept_random_state(*devices: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.random.fork_rng([d for d in devices if d.type == "cuda"]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         yield

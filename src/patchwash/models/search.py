@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch.nn import functional
 
 from patchwash.errors import PatchwashError
 from patchwash.models.fold import fold_batch_norm
-from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.hardware import has_fast_bfloat16, weight_of
 from patchwash.models.stem import speed_up_stems
 
 Forward = Callable[[Tensor], Tensor]
@@ -20,11 +19,9 @@ _LEAST_AGREEMENT = 0.8  # cosine between the stand-in's gradient and the model's
 
 def in_own_precision(model: nn.Module) -> Forward:
     """The model, taking images of any float type and giving at least single precision."""
-    tensors = chain(model.parameters(), model.buffers())
-    dtype = next((each.dtype for each in tensors if each.is_floating_point()), None)
 
     def forward(images: Tensor) -> Tensor:
-        copied = images.to(dtype or images.dtype, copy=True)  # the model may work in place
+        copied = images.to(weight_of(model, images).dtype, copy=True)  # the model may work in place
         try:
             output = model(copied)
         except RuntimeError:
