@@ -160,8 +160,8 @@ def test_idx(tmp_path, ending):
     for split, count in (("train", 9), ("t10k", 4)):
         write_idx(tmp_path / f"{split}-images-idx3-ubyte{ending}", pixels[:count])
         write_idx(tmp_path / f"{split}-labels-idx1-ubyte{ending}", np.arange(count, dtype=np.uint8))
-    assert len(open_labelled(tmp_path, None, None, 10)) == 4
-    train = open_labelled(tmp_path / f"train-images-idx3-ubyte{ending}", None, None, 10)
+    assert len(open_labelled(tmp_path, None, 10)) == 4
+    train = open_labelled(tmp_path / f"train-images-idx3-ubyte{ending}", None, 10)
     assert sorted(train.labels) == list(range(9))
     for image, label in train:
         assert torch.equal(image, torch.from_numpy(pixels[label])[None] / 255)
@@ -169,10 +169,10 @@ def test_idx(tmp_path, ending):
     images = tmp_path / f"t10k-images-idx3-ubyte{ending}"
     images.write_bytes(images.read_bytes()[:-20])
     with pytest.raises(PatchwashError, match=r"incomplete|cannot read"):
-        open_labelled(tmp_path, None, None, 10)
+        open_labelled(tmp_path, None, 10)
     write_idx(images, pixels)
     with pytest.raises(PatchwashError, match="different splits"):
-        open_labelled(tmp_path, None, None, 10)
+        open_labelled(tmp_path, None, 10)
     images.unlink()
     with pytest.raises(PatchwashError, match="no t10k-images file"):
-        open_labelled(tmp_path, None, None, 10)
+        open_labelled(tmp_path, None, 10)

@@ -120,7 +120,7 @@ def test_a_scenes_mask_marks_its_patches(photos, monkeypatch):
     from patchwash.train import scenes
 
     green = Image.new("RGB", (40, 40), (0, 255, 0))
-    monkeypatch.setattr(Scenes, "_patch", lambda self, rng: (green, 40))
+    monkeypatch.setattr(Scenes, "patch", lambda self, rng: (green, 40))
     monkeypatch.setattr(
         Scenes, "_background", lambda self, side, rng: Image.new("RGB", (side, side))
     )

@@ -20,7 +20,8 @@ from patchwash.train.photos import to_tensor
 from patchwash.train.scenes import Scenes
 from patchwash.train.spreaders import Spreaders
 
-_BATCHES = ((64, 48), (96, 36), (128, 20), (160, 13), (160, 13), (224, 7))  # side, scenes
+#: Side and scenes. The network's padding falls differently on sides that 32 does not divide.
+_BATCHES = ((64, 48), (91, 36), (115, 24), (128, 20), (139, 17), (150, 15), (171, 12), (224, 7))
 _ECHO_DELAY = 24
 _FROZEN_FROM = 0.6
 _MINE_EVERY, _MINED_PHOTOS = 50, 30
@@ -65,7 +66,9 @@ def fit(
         with fast:
             logits = net.train(step < frozen_from)(images).float()
         if spreading:  # they are to spread, not to hide
-            logits = logits.where(functional.max_pool2d(inside, CELL) == 0, logits.detach())
+            logits = logits.where(
+                functional.max_pool2d(inside, CELL, ceil_mode=True) == 0, logits.detach()
+            )
         loss = _loss(logits, masks)
         schedule = min((step + 1) / 100, 1, (1 - step / steps) / 0.8)
         _step(net, optimizers, loss, learning_rate * schedule)
@@ -107,7 +110,7 @@ def new_net() -> LocatorNet:
 
 def _loss(logits: Tensor, masks: Tensor) -> Tensor:
     # Doubling the covered share moves the outline about a pixel outwards, as blur does.
-    truth = (2 * functional.avg_pool2d(masks, CELL)).clamp_max(1)
+    truth = (2 * functional.avg_pool2d(masks, CELL, ceil_mode=True)).clamp_max(1)
     wide, near = logits.split(1, 1)
     loss = functional.binary_cross_entropy_with_logits(wide, truth)
     # The near logit only vetoes, so a miss costs it far more than a false alarm.

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from patchwash.clean.learned import LearnedLocator, level_evidence
@@ -14,6 +14,7 @@ from patchwash.train.scenes import Scenes, random_zoom
 
 _HARD_LOGIT = -1.5
 _SHORT_SIDES = (224, 320, 720)
+_SQUARE_SIDE = 267  # its subject fills the coarser level, as a sticker would
 
 
 @torch.no_grad()
@@ -50,3 +51,4 @@ def _views(photo: Image.Image) -> Iterator[Image.Image]:
     for side in sorted({min(side, *photo.size) for side in _SHORT_SIDES}):
         width, height = (round(each * side / min(photo.size)) for each in photo.size)
         yield photo.resize((width, height), Image.Resampling.BILINEAR)
+    yield ImageOps.fit(photo, (min(_SQUARE_SIDE, *photo.size),) * 2)

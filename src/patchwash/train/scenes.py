@@ -24,7 +24,7 @@ from patchwash.train.graphics import (
 from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler, subject_of
 
 _SMALLEST, _LARGEST = 12, 130  # patch sides that one level of the locator's pyramid learns
-_PORTRAIT_SHARE = 0.15
+_PORTRAIT_SHARE, _WHOLE_PHOTO_SHARE = 0.15, 0.15
 _SHAPES = {"square": 60, "oblong": 10, "round": 12, "free": 9, "frame": 10}
 _PRINT_SHAPES = {"square": 8, "oblong": 1, "round": 1}
 
@@ -71,7 +71,11 @@ class Scenes:
         if rng.random() < 0.03:
             drawn = honest_picture(self.photos, (), rng)
             return random_crop(drawn, side, rng, max(side / drawn.width, rng.uniform(1, 2)))
-        if self.hard and rng.random() < 0.35:
+        if rng.random() < _WHOLE_PHOTO_SHARE:  # the picture's own border is no sticker's edge
+            animal = self.portraits and rng.random() < 0.7
+            photo = self.photos[rng.choice([*self.portraits])] if animal else self.photos.pick(rng)
+            crop = random_crop(photo, side, rng, side / min(photo.size) * rng.choice((1, 1, 1.4)))
+        elif self.hard and rng.random() < 0.35:
             index = rng.choice(list(self.hard))
             zoom, *near = self.hard[index]
             zoom *= log_uniform(rng, 0.7, 1.4)
