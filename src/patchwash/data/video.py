@@ -76,7 +76,6 @@ def _open(path: Path, kind: str) -> Iterator["_Reader"]:
             "r",
             format=_DEMUXERS.get(kind, kind),
             container_options={"protocol_whitelist": "none"},
-            metadata_errors="replace",
         ) as container:
             yield _Reader(container, file, kind)
 
