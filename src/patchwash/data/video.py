@@ -141,7 +141,7 @@ class _Editor:
         matrix = display_matrix(decoded) or (1, 0, 0, 0, 1)
         signs = tuple(int(np.sign(matrix[i])) for i in (0, 1, 3, 4))
         frame = Frame(samples, _ORIENTATIONS.get(signs, 1))
-        self.edit(frame, Moment(decoded.time, progress))
+        self.edit(frame, Moment(decoded.time or 0, progress))
         if frame.painted is None:
             return decoded
         rgb = av.VideoFrame.from_numpy_buffer(samples, layout)

@@ -116,7 +116,7 @@ class VideoWriter:
 
     def copy(self, packet: av.Packet) -> None:
         """Pass on a packet of another stream."""
-        if packet.stream.index in self.streams:
+        if packet.stream is not None and packet.stream.index in self.streams:
             packet.stream = self.streams[packet.stream.index]
             self.container.mux(packet)
 
