@@ -12,7 +12,7 @@ from torch import Tensor
 
 from patchwash.attacks.batch import chunk_size, read_batch
 from patchwash.attacks.oracle import Oracle
-from patchwash.attacks.result import GradientError, PatchResult, Result
+from patchwash.attacks.result import PatchResult, Result, even_if_blind
 from patchwash.attacks.victim import Victim
 from patchwash.data.atomic import atomic_path, write_atomically
 from patchwash.data.labelled import LabelledImages
@@ -49,10 +49,7 @@ def attack_files(
     for first in range(0, len(data), size):
         batch = read_batch(data, range(len(data))[first : first + size], CPU, recipe["target"])
         seed = recipe["seed"] + first
-        try:
-            result = attack(victim, batch.images, batch.labels, seed=seed, **aim)
-        except GradientError as error:
-            result = error.result
+        result = even_if_blind(attack)(victim, batch.images, batch.labels, seed=seed, **aim)
         run.make_room()
         saved = round_to_8_bits(result.images)
         with oracle.session(seed, CPU):

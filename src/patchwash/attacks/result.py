@@ -1,7 +1,8 @@
 """What an attack returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import ParamSpec, Self, TypeVar, cast
 
 from torch import Tensor
 
@@ -41,3 +42,19 @@ class GradientError(PatchwashError):
             "pass the blocking step as the defence (for BPDA), or use square or patch_search"
         )
         self.result = result
+
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Result)
+
+
+def even_if_blind(attack: Callable[P, R]) -> Callable[P, R]:
+    """The attack without its `GradientError`, for callers that read `inconclusive` themselves."""
+
+    def run(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return attack(*arguments, **keywords)
+        except GradientError as error:
+            return cast(R, error.result)
+
+    return run

@@ -11,7 +11,7 @@ from patchwash.attacks.fixed_budget import pgd
 from patchwash.attacks.inquiry import NoAnswerError, asking
 from patchwash.attacks.job import Options
 from patchwash.attacks.oracle import BlackBox
-from patchwash.attacks.result import GradientError, Result
+from patchwash.attacks.result import Result, even_if_blind
 from patchwash.attacks.substitute_training import VARY_THE_SEEDS, imitate
 from patchwash.attacks.victim import Model
 from patchwash.errors import PatchwashError, check_at_least
@@ -89,20 +89,17 @@ def craft(
     **options: Unpack[Options],
 ) -> Result:
     """Examples that only just fool their source seldom transfer, so PGD runs to its end."""
-    try:
-        return pgd(
-            source,
-            images,
-            labels,
-            eps=eps,
-            steps=steps,
-            norm=norm,
-            target=target,
-            early_stop=False,
-            **options,
-        )
-    except GradientError as error:
-        return error.result
+    return even_if_blind(pgd)(
+        source,
+        images,
+        labels,
+        eps=eps,
+        steps=steps,
+        norm=norm,
+        target=target,
+        early_stop=False,
+        **options,
+    )
 
 
 def _verdict(crafted: Result, success: Tensor, queries: int, blind: Tensor) -> Result:

@@ -15,7 +15,7 @@ from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.study import Line, Plot, Study
 from patchwash.audit.trials import Trials
 from patchwash.certify.noise_radius import Majority, as_pixel_dp
-from patchwash.data.digest import digest
+from patchwash.data.digest import digest, seed_from
 from patchwash.errors import PatchwashError, check_choice
 
 #: For rising radii, whether each image of a batch is certified at each.
@@ -68,7 +68,7 @@ def _prepare(method: str, trials: Trials, campaign: NormCampaign) -> Certifier:
         _judge_by_majority(trials, model)
 
         def radius(batch: Batch) -> Tensor:
-            seed = int(digest(campaign.seed, batch.images)[:7], 16)  # each chunk its own noise
+            seed = seed_from(campaign.seed, batch.images)  # each chunk its own noise
             return certify.pixel_dp(model, batch.images, batch.labels, seed=seed).radius
 
         return _by_radius(radius)

@@ -7,11 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from patchwash.attacks import GradientError, lavan, patch_search
+from patchwash.attacks import lavan, patch_search
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.descent import Descent
 from patchwash.attacks.goals import Fool
 from patchwash.attacks.ready_made import ready_threat
+from patchwash.attacks.result import even_if_blind
 from patchwash.attacks.victim import Victim
 from patchwash.audit.defenses import Defense
 from patchwash.audit.presets import Preset
@@ -182,10 +183,7 @@ def calling(
     attack: Callable[..., Any], victim: Victim, **options: Any
 ) -> Callable[[Batch, list[int], int], Attempt]:
     def run(batch: Batch, positions: list[int], seed: int) -> Attempt:
-        try:
-            result = attack(victim, batch.images, batch.labels, seed=seed, **options)
-        except GradientError as error:
-            result = error.result
+        result = even_if_blind(attack)(victim, batch.images, batch.labels, seed=seed, **options)
         return Attempt(result.images, getattr(result, "mask", None), None, result.inconclusive)
 
     return run

@@ -14,7 +14,7 @@ from patchwash.audit.journal import Journal
 from patchwash.audit.records import Record, illustrate, measure
 from patchwash.audit.suite import Attack, Attempt, Family
 from patchwash.clean.cleaner import Cleaner
-from patchwash.data.digest import digest
+from patchwash.data.digest import digest, seed_from
 
 _ILLUSTRATED = 2
 
@@ -74,7 +74,7 @@ class Trials:
             return
         batch, victim = chunk[torch.tensor(positions) - first], self.defense.victim
         # The seed ignores the defence, so that all defences meet the same pasted patches.
-        seed = int(digest(self.seed, attack.name, first)[:7], 16)
+        seed = seed_from(self.seed, attack.name, first)
         shown = not trial.records and attack.family in (
             "transfer",
             "aware",

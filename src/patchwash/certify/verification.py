@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks import GradientError, pgd
+from patchwash.attacks import pgd
+from patchwash.attacks.result import even_if_blind
 from patchwash.certify.certificate import Certificate, as_labels, votes
 from patchwash.certify.graph import Graph, Step
 from patchwash.certify.intervals import certify_graph, input_box, read_for
@@ -119,10 +120,8 @@ def exact(
     images, labels = images.detach(), as_labels(labels, len(images)).to(images.device)
     examples, broken = images.clone(), first.prediction != labels
     if len(rows := (~broken & ~first.certified).nonzero()[:, 0]):
-        try:
-            attack = pgd(model, images[rows].to(graph.device), labels[rows], eps=eps)
-        except GradientError as error:  # the solver needs no gradient
-            attack = error.result
+        # The solver needs no gradient.
+        attack = even_if_blind(pgd)(model, images[rows].to(graph.device), labels[rows], eps=eps)
         for row, tried in zip(
             rows[attack.success.cpu()], attack.images[attack.success], strict=True
         ):

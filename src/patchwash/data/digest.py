@@ -24,3 +24,7 @@ def digest(*parts: Any) -> str:
         else:
             state.update(repr(part).encode())
     return state.hexdigest()[:32]
+
+
+def seed_from(*parts: Any) -> int:
+    return int(digest(*parts)[:7], 16)

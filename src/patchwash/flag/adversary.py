@@ -11,7 +11,7 @@ from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.fixed_budget import bim
 from patchwash.attacks.goals import Goal, Outcome
 from patchwash.attacks.margins import gradient_of
-from patchwash.attacks.result import GradientError, Result
+from patchwash.attacks.result import Result, even_if_blind
 from patchwash.attacks.rules import Adam, AnnealedSteepest
 from patchwash.attacks.victim import Model
 from patchwash.flag.base import Flag
@@ -29,18 +29,15 @@ class Slopes(NamedTuple):
 
 def static_attack(model: Model, batch: Batch, ball: Ball, seed: int, stop: bool = False) -> Result:
     """BIM, which knows nothing of the flag. Where it has no gradient, the result says so."""
-    try:
-        return bim(
-            model,
-            batch.images,
-            batch.labels,
-            eps=ball.eps,
-            norm=ball.norm,
-            early_stop=stop,
-            seed=seed,
-        )
-    except GradientError as error:
-        return error.result
+    return even_if_blind(bim)(
+        model,
+        batch.images,
+        batch.labels,
+        eps=ball.eps,
+        norm=ball.norm,
+        early_stop=stop,
+        seed=seed,
+    )
 
 
 def slopes(flag: Flag, images: Tensor, batch: Batch, of_score: bool = True) -> Slopes:
