@@ -65,7 +65,8 @@ def pasted(images, stored, copies=1, pose=None, camera=None):
     for index, image in enumerate(images):
         patch = stored[index % len(stored)]
         threat, colours = ready_threat(patch.colours, patch.outline, copies, pose, camera)
-        outputs.append(threat.apply(colours, image[None], None, threat.draw(1, generator, "cpu")))
+        draws = threat.draw(1, generator, "cpu")
+        outputs.append(threat.apply(colours, image[None], None, draws)[:2])
     attacked, masks = (torch.cat(each) for each in zip(*outputs, strict=True))
     targets = [stored[index % len(stored)].target or 0 for index in range(len(images))]
     return attacked, masks > 0, torch.tensor(targets)

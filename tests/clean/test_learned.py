@@ -55,7 +55,7 @@ def test_a_photographed_patch_is_found(cleaner):
     patch, pose = load_patch(PATCH), Pose(30, 0.2, (0.9, 1.3), 0.2, bilinear=True)
     threat, colours = ready_threat(patch.colours, patch.outline, 1, pose, Camera())
     images = tensor(data.astronaut()[::2, ::2]).expand(8, -1, -1, -1)
-    attacked, truth = threat.apply(
+    attacked, truth, _ = threat.apply(
         colours, images, None, threat.draw(8, torch.manual_seed(0), "cpu")
     )
     assert cleaner.locate(attacked)[truth > 0.5].mean() > 0.85

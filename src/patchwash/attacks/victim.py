@@ -136,7 +136,7 @@ class Victim:
         else:
             logits = self.search_logits(searched, through)
         batch.check_classes(logits.shape[2])
-        return Outcome(*attacked, logits, batch.labels, batch.targets)
+        return Outcome(attacked.images, attacked.mask, logits, batch.labels, batch.targets)
 
     def search_logits(self, images: Tensor, through: Through) -> Tensor:
         """The quick pipeline's answer, (`samples` x models) x N x classes."""
@@ -150,6 +150,9 @@ class Victim:
         return torch.cat([self._search_once(images, through) for _ in range(self.samples)])
 
     def _search_once(self, images: Tensor, through: Through) -> Tensor:
+        return self._run(self._searched, self.defend_in_search(images, through))
+
+    def defend_in_search(self, images: Tensor, through: Through) -> Tensor:
         if self.defense is not None and through == "gradient":
             images = self.defend(images)
         elif self.defense is not None and through == "bpda":
@@ -157,7 +160,7 @@ class Victim:
             if defended.shape[2:] != images.shape[2:]:
                 images = nn.functional.interpolate(images, defended.shape[2:], mode="bilinear")
             images = defended + (images - images.detach())
-        return self._run(self._searched, images)
+        return images
 
     def defend(self, images: Tensor) -> Tensor:
         if self.defense is None:

@@ -77,7 +77,7 @@ def pasting(
             threat, parameters = threats[position % len(threats)]
             threat.check_fit(batch.images)
             draws = threat.draw(1, generator, image.device)
-            outputs.append(threat.apply(parameters.to(image), image[None], label[None], draws))
+            outputs.append(threat.apply(parameters.to(image), image[None], label[None], draws)[:2])
         # A patch without a target gets the true label, which is left out of targeted success.
         targets = [patches[position % len(patches)].target for position in positions]
         labels = [

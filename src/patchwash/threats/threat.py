@@ -10,6 +10,7 @@ from torch import Tensor
 class Attacked(NamedTuple):
     images: Tensor
     mask: Tensor  #: N x 1 x H x W, above 0 where the attacker reached
+    truth: Tensor | None = None  #: from a threat that puts the objects into the scene itself
 
 
 class Threat(ABC):

@@ -100,7 +100,7 @@ class PatchLoss:
         check_images(images)
         patch, generator = Patches(make_outline("square", self.patch_size)), torch.default_generator
         places = patch.draw(len(images), generator, images.device)
-        start, mask = patch.apply(patch.init(images, generator), images, labels, places)
+        start, mask, _ = patch.apply(patch.init(images, generator), images, labels, places)
         # The patch stays where it is, so its pixels can change in the image without a new paste.
         low, high = images * (1 - mask), images.maximum(mask)
         sizes = _step_sizes(0.5, self.steps, progress)

@@ -1,0 +1,84 @@
+"""What is printed: the ways in which an attacker's parameters make a picture."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchwash.errors import check_at_least
+from patchwash.images import clip
+
+Size = tuple[int, int]
+
+
+class Pattern(ABC):
+    """Parameters are one flat tensor, so that the descent loop can move any pattern."""
+
+    DRAWS: ClassVar[int] = 3  #: uniform numbers that fix one piece
+    size: Size  #: of the pieces that it trains on
+    step_size: ClassVar[float] = 0.03  #: what suits Adam
+    expandable: ClassVar[bool] = False  #: a larger picture holds more of it, at the same grain
+
+    @abstractmethod
+    def init(self, generator: torch.Generator) -> Tensor:
+        """Starting parameters, on the CPU."""
+
+    def project(self, parameters: Tensor) -> Tensor:
+        return parameters
+
+    @abstractmethod
+    def picture(self, parameters: Tensor, size: Size | None = None) -> Tensor:
+        """What is saved and printed: 3 x h x w in [0, 1], by default at its natural size."""
+
+    def pieces(self, parameters: Tensor, draws: Tensor) -> Tensor:
+        """What N wearers show, N x 3 x `size`, by N x DRAWS uniform draws."""
+        return self.picture(parameters, self.size).expand(len(draws), -1, -1, -1)
+
+    def penalty(self, parameters: Tensor, draws: Tensor) -> Tensor | float:
+        """A loss of the pattern's own, such as a prior on a latent."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class Layered(Pattern):
+    """Grey plus layers that halve in resolution, so that coarse shapes form as fast as grain."""
+
+    size: Size
+    layers: int = 4
+
+    def __post_init__(self) -> None:
+        check_at_least(1, patch_size=min(self.size), layers=self.layers)
+
+    def _shapes(self) -> list[Size]:
+        height, width = self.size
+        return [(-(-height // 2**k), -(-width // 2**k)) for k in range(self.layers)]
+
+    def init(self, generator: torch.Generator) -> Tensor:
+        count = 3 * sum(height * width for height, width in self._shapes())
+        return 0.05 * (torch.rand(count, generator=generator) - 0.5)
+
+    def _sum(self, parameters: Tensor) -> Tensor:
+        shapes = self._shapes()
+        parts = parameters.split([3 * height * width for height, width in shapes])
+        total = parameters.new_full((1, 3, 1, 1), 0.5)
+        for part, shape in zip(parts[::-1], shapes[::-1], strict=True):
+            total = functional.interpolate(total, shape, mode="bilinear") + part.view(1, 3, *shape)
+        return total[0]
+
+    def project(self, parameters: Tensor) -> Tensor:
+        """The finest layer takes up whatever the sum overshoots."""
+        total = self._sum(parameters).flatten()
+        excess = functional.pad(total - total.clamp(0, 1), (0, len(parameters) - len(total)))
+        return parameters - excess
+
+    def picture(self, parameters: Tensor, size: Size | None = None) -> Tensor:
+        return resized(clip(self._sum(parameters)), size)
+
+
+def resized(picture: Tensor, size: Size | None) -> Tensor:
+    if size is None or size == picture.shape[1:]:
+        return picture
+    return functional.interpolate(picture[None], size, mode="bilinear", antialias=True)[0]
