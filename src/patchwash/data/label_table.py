@@ -31,7 +31,7 @@ def list_table(path: Path) -> Listing:
         raise PatchwashError(f"cannot read {path}: {error}") from error
     header, body, file_column = _find_body(path, rows)
     label_column = _find_label_column(path, header, body, file_column)
-    pictures = _Pictures(path.parent)
+    pictures = PictureFinder(path.parent)
     lines, files, labels = [], [], []
     for line, row in body.items():
         where = f"{path}, line {line}"
@@ -133,7 +133,7 @@ def _find_label_column(path: Path, header: dict[int, str], body: Rows, file_colu
     return columns[0]
 
 
-class _Pictures:
+class PictureFinder:
     """Finds a file by its path, or by a tail of it in any case, with or without the ending."""
 
     def __init__(self, folder: Path) -> None:
