@@ -1,7 +1,5 @@
 """labels.csv, as spreadsheets save it."""
 
-import csv
-import io
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -9,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from patchwash.data.listing import Listing
 from patchwash.data.pictures import PICTURE_ENDINGS, find_pictures, read_rgb
+from patchwash.data.table import Rows, read_rows
 from patchwash.errors import PatchwashError
 
 _FILE_HEADING = re.compile(r"(file|image|img|photo|picture)?(file|name|filename|path|id)?")
@@ -20,15 +19,9 @@ _LABEL_HEADINGS = (
     re.compile(r"(label|class|category)name|synset|wnid"),
 )
 
-Rows = dict[int, dict[int, str]]  # the cells that are not blank, by line and column
-
 
 def list_table(path: Path) -> Listing:
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    try:
-        rows = max((_split(text, delimiter) for delimiter in ",;\t|"), key=_plausibility)
-    except csv.Error as error:
-        raise PatchwashError(f"cannot read {path}: {error}") from error
+    rows = read_rows(path, _plausibility)
     header, body, file_column = _find_body(path, rows)
     label_column = _find_label_column(path, header, body, file_column)
     pictures = PictureFinder(path.parent)
@@ -53,15 +46,6 @@ def list_table(path: Path) -> Listing:
         read=lambda index: read_rgb(path.parent / files[index]),
         where=lambda index: f"{path}, line {lines[index]}",
     )
-
-
-def _split(text: str, delimiter: str) -> Rows:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = {}
-    for row in reader:
-        if cells := {column: cell.strip() for column, cell in enumerate(row) if cell.strip()}:
-            rows[reader.line_num] = cells
-    return rows
 
 
 def _plausibility(rows: Rows) -> tuple[int, int, int]:
