@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from patchwash.clean.cleaner import Cleaner
     from patchwash.errors import PatchwashError
     from patchwash.models.load import load_classifier
+    from patchwash.models.load_detector import load_detector
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "certify",
     "flag",
     "load_classifier",
+    "load_detector",
     "run_audit",
     "train",
 ]
@@ -27,6 +29,7 @@ _HOMES = {
     "Cleaner": "clean.cleaner",
     "PatchwashError": "errors",
     "load_classifier": "models.load",
+    "load_detector": "models.load_detector",
     "run_audit": "audit.run",
 }
 

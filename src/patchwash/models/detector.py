@@ -80,3 +80,10 @@ class Detector(nn.Module, ABC):
         if not 0 <= label < count:
             raise PatchwashError(f"{self.name} has classes 0..{count - 1}, not {label}")
         return label
+
+
+def not_a_classifier(name: str) -> PatchwashError:
+    return PatchwashError(
+        f"{name} is an object detector, and this needs a classifier: detectors open with "
+        "load_detector"
+    )

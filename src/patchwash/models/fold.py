@@ -2,9 +2,13 @@
 
 import copy
 import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
-from torch import fx, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_conv_bn_weights
 
 
 def fold_batch_norm(model: nn.Module) -> nn.Module:
@@ -43,3 +47,52 @@ def fold_batch_norm(model: nn.Module) -> nn.Module:
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def fold_by_watching(model: nn.Module, run: Callable[[], Tensor]) -> bool:
+    """The same in place, for a frozen copy that cannot be traced, from what one `run` calls.
+
+    Returns whether `run` still gives what it gave. If not, the copy is spoilt.
+    """
+    sources, expected = _watch(model, run)
+    for name, layer in list(model.named_modules()):
+        fed_by = sources.get(layer, [])
+        if isinstance(layer, nn.ReLU):
+            layer.inplace = layer.inplace or bool(fed_by)
+        elif _is_norm(layer) and len(fed_by) == 1 and len(sources.get(fed_by[0], [])) == 1:
+            _fold(fed_by[0], layer)
+            model.set_submodule(name, nn.Identity())
+    return torch.allclose(run(), expected, rtol=1e-2, atol=1e-2)
+
+
+def _watch(model: nn.Module, run: Callable[[], Tensor]) -> tuple[dict[Any, list[Any]], Tensor]:
+    """For each call of a layer on a map, the convolution that made the map, or None."""
+    sources: dict[Any, list[Any]] = defaultdict(list)
+
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        if inputs and inputs[0].ndim == 4:
+            sources[layer].append(getattr(inputs[0], "made_by", None))
+        if type(layer) is nn.Conv2d:
+            output.made_by = layer
+
+    watched = [m for m in model.modules() if _is_norm(m) or type(m) in (nn.Conv2d, nn.ReLU)]
+    hooks = [layer.register_forward_hook(note) for layer in watched]
+    result = run()
+    for hook in hooks:
+        hook.remove()
+    return sources, result
+
+
+def _is_norm(layer: nn.Module) -> bool:
+    """Every detection library has a FrozenBatchNorm2d of its own."""
+    plain = type(layer) is nn.BatchNorm2d and layer.track_running_stats
+    return plain or type(layer).__name__.endswith("FrozenBatchNorm2d")
+
+
+def _fold(conv: Any, norm: Any) -> None:
+    statistics = norm.running_mean, norm.running_var, getattr(norm, "eps", 1e-5)
+    conv.weight, conv.bias = fuse_conv_bn_weights(
+        conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+    )
+    conv.requires_grad_(False)

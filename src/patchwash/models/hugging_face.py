@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from patchwash.data.preprocess import Fit, Preprocess
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
+from patchwash.models.detector import not_a_classifier
 from patchwash.models.zoo import load_timm
 
 _FITS: tuple[Fit, ...] = ("cover", "squash")
@@ -23,7 +24,7 @@ class _ToBGR(nn.Module):
         return images.flip(1)
 
 
-def load_hugging_face(name: str) -> Classifier:
+def read_config(name: str) -> Any:
     try:
         import transformers
     except ImportError as error:
@@ -31,7 +32,7 @@ def load_hugging_face(name: str) -> Classifier:
             f"{name} needs transformers: pip install 'patchwash[transformers]'"
         ) from error
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         if Path(name).is_dir():
             raise
@@ -39,13 +40,22 @@ def load_hugging_face(name: str) -> Classifier:
             f"{name} is not a folder, and cannot be downloaded from Hugging Face: "
             "check the name, your connection and your access to it"
         ) from error
-    if config.model_type == "timm_wrapper":
-        return load_timm(f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}")
+
+
+def detects_objects(config: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
+
+
+def load_pretrained(auto_class: str, name: str, what: str) -> Any:
+    import transformers
+
     hook = transformers.logging.set_tqdm_hook(
         lambda bar, args, keywords: bar(*args, **{**keywords, "disable": True})
     )
     try:
-        net, report = transformers.AutoModelForImageClassification.from_pretrained(
+        net, report = getattr(transformers, auto_class).from_pretrained(
             name,
             dtype=torch.float32,
             use_safetensors=True,
@@ -55,9 +65,19 @@ def load_hugging_face(name: str) -> Classifier:
     finally:
         transformers.logging.set_tqdm_hook(hook)
     if missing := sorted(report["missing_keys"]):
-        raise PatchwashError(
-            f"{name} is not a trained image classifier: it has no weights for {missing[0]}"
-        )
+        raise PatchwashError(f"{name} is not a trained {what}: it has no weights for {missing[0]}")
+    return net
+
+
+def load_hugging_face(name: str) -> Classifier:
+    config = read_config(name)
+    import transformers
+
+    if config.model_type == "timm_wrapper":
+        return load_timm(f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}")
+    if detects_objects(config):
+        raise not_a_classifier(name)
+    net = load_pretrained("AutoModelForImageClassification", name, "image classifier")
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     names = [str(net.config.id2label[index]) for index in range(net.config.num_labels)]
     return _describe(net, name, processor, None if names[0] == "LABEL_0" else names)

@@ -47,7 +47,7 @@ def load_classifier(name: str | Path) -> Classifier:
     if ending in _WEIGHT_FILES:
         raise _only_weights(name)
     if ending == ".onnx":
-        with isolated(f"cannot load {name}"), _quiet():
+        with isolated(f"cannot load {name}"), quiet():
             return load_onnx(path)
     if net_name(name) in NETS:
         raise PatchwashError(f"{name} has no weights yet: make some with `patchwash train`")
@@ -60,7 +60,7 @@ def _load_from_library(name: str) -> Classifier:
     source = name  # a folder is remembered in full, to be found from anywhere
     if name.startswith("local-dir:"):
         source = f"local-dir:{Path(name.partition(':')[2]).absolute()}"
-    with isolated(f"cannot load {name}"), _quiet():
+    with isolated(f"cannot load {name}"), quiet():
         if name.startswith("torchvision/"):
             model = load_torchvision(name)
         elif (path / "config.json").is_file():
@@ -114,7 +114,7 @@ def _only_weights(name: str) -> PatchwashError:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     from huggingface_hub import utils
 
     disabled = logging.root.manager.disable

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from patchwash.models.hardware import has_fast_bfloat16, weight_of
 from patchwash.models.stem import speed_up_stems
 
 Forward = Callable[[Tensor], Tensor]
+Model = TypeVar("Model", bound=nn.Module)
 
 _LEAST_AGREEMENT = 0.8  # cosine between the stand-in's gradient and the model's
 
@@ -41,9 +43,9 @@ def search_copy(model: nn.Module, sample: Tensor, bfloat16: bool = True) -> Forw
     """The quickest copy whose gradient on `sample` agrees with the model's, or else the model."""
     exact = in_own_precision(model)
     try:
-        expected = _probe_gradient(exact, sample)
+        expected = probe_gradient(exact, sample)
         for candidate in _copies(model, bfloat16 and has_fast_bfloat16(sample.device)):
-            if _agrees(candidate, sample, expected):
+            if agrees(candidate, sample, expected):
                 return candidate
     except Exception:  # models may refuse to be copied or have no gradient, in any way
         pass
@@ -57,24 +59,30 @@ def _copies(model: nn.Module, bfloat16: bool) -> Iterator[Forward]:
     yield _laid_out(folded, torch.float32)
 
 
-def _laid_out(model: nn.Module, dtype: torch.dtype) -> Forward:
+def lay_out(model: Model, dtype: torch.dtype) -> Model:
+    """In place, on a frozen copy: the type, layout and stem that run quickest."""
     model.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
     speed_up_stems(model)
+    return model
+
+
+def _laid_out(model: nn.Module, dtype: torch.dtype) -> Forward:
+    lay_out(model, dtype)
     return lambda images: model(
         images.to(dtype, memory_format=torch.channels_last, copy=True)
     ).float()
 
 
-def _agrees(candidate: Forward, sample: Tensor, expected: Tensor) -> bool:
+def agrees(candidate: Forward, sample: Tensor, expected: Tensor) -> bool:
     try:
-        gradient = _probe_gradient(candidate, sample)
+        gradient = probe_gradient(candidate, sample)
     except RuntimeError:  # an operation without this type or layout
         return False
     return bool(functional.cosine_similarity(gradient, expected, 0, 1e-30) > _LEAST_AGREEMENT)
 
 
 @torch.enable_grad()
-def _probe_gradient(forward: Forward, sample: Tensor) -> Tensor:
+def probe_gradient(forward: Forward, sample: Tensor) -> Tensor:
     images = sample.detach().clone().requires_grad_()
     output = forward(images)
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,97 @@
+"""What the detectors around other people's networks share."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchwash.errors import PatchwashError
+from patchwash.images import as_float
+from patchwash.models.detector import Candidates, Detections, Detector
+from patchwash.models.fold import fold_by_watching
+from patchwash.models.frozen import frozen
+from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.search import agrees, lay_out, probe_gradient
+
+_LONGEST = 8  # times `size`: a sliver must not be enlarged without bound
+
+
+class WrappedDetector(Detector):
+    """Runs `net` frozen and in eval mode, whatever state its owner keeps it in."""
+
+    def __init__(self, net: nn.Module, name: str, class_names: list[str], size: int | None) -> None:
+        super().__init__(name, class_names)
+        self.net, self.size, self.training = net, checked_size(size), False
+
+    @abstractmethod
+    def _detect(self, images: Tensor, threshold: float | None) -> list[Detections]:
+        """On RGB images in at least single precision, as is `_candidates`."""
+
+    @abstractmethod
+    def _candidates(self, images: Tensor) -> Candidates: ...
+
+    @torch.no_grad()
+    def detect(self, images: Tensor, threshold: float | None) -> list[Detections]:
+        with frozen(self.net):
+            return self._detect(_rgb(images), threshold)
+
+    def candidates(self, images: Tensor) -> Candidates:
+        if not len(images):  # few networks take an empty batch
+            blank = vars(self.candidates(images.new_zeros(1, *images.shape[1:])))
+            return Candidates(**{key: each[:0] for key, each in blank.items() if each is not None})
+        with frozen(self.net):
+            return self._candidates(_rgb(images))
+
+    @torch.inference_mode(False)
+    def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
+        sample = _rgb(sample[:1].detach()).clone()
+        with suppress(Exception):  # networks may refuse to be copied or changed, in any way
+            expected = probe_gradient(self._summary, sample)
+            for twin in self._copies(sample, bfloat16 and has_fast_bfloat16(sample.device)):
+                if agrees(twin._summary, sample, expected):
+                    return lambda images: twin._candidates(_rgb(images))
+        return self.candidates
+
+    def _copies(self, sample: Tensor, bfloat16: bool) -> Iterator["WrappedDetector"]:
+        twin = copy.deepcopy(self).float().eval().requires_grad_(False)
+        if not fold_by_watching(twin.net, lambda: twin._summary(sample)):
+            return
+        if bfloat16:
+            yield lay_out(copy.deepcopy(twin), torch.bfloat16)
+        yield lay_out(twin, torch.float32)
+
+    def _summary(self, images: Tensor) -> Tensor:
+        """Each class's soft best score, since rounding may change the order of the boxes."""
+        return self.candidates(images).score_logits.logsumexp(1)
+
+
+def checked_size(size: int | None) -> int | None:
+    if size is not None and not (isinstance(size, int) and size >= 32):
+        raise PatchwashError(f"size must be a whole number of pixels, at least 32, not {size!r}")
+    return size
+
+
+def with_short_side(images: Tensor, size: int, multiple: int = 1) -> Tensor:
+    short, long = sorted(images.shape[2:])
+    scale = 1 if short == size else min(size / short, _LONGEST * size / long)
+    shape = [max(1, round(side * scale / multiple)) * multiple for side in images.shape[2:]]
+    return resized(images, shape)
+
+
+def resized(images: Tensor, shape: list[int], antialias: bool = True) -> Tensor:
+    if list(images.shape[2:]) == shape:
+        return images
+    return functional.interpolate(images, shape, mode="bilinear", antialias=antialias)
+
+
+def extent(images: Tensor) -> Tensor:
+    """Width and height, twice: what turns a box's shares of the images into pixels."""
+    return images.new_tensor([images.shape[dim] for dim in (3, 2, 3, 2)])
+
+
+def _rgb(images: Tensor) -> Tensor:
+    return as_float(images).expand(-1, 3, -1, -1)
