@@ -1,7 +1,7 @@
 """What is printed: the ways in which an attacker's parameters make a picture."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -21,6 +21,11 @@ class Pattern(ABC):
     size: Size  #: of the pieces that it trains on
     step_size: ClassVar[float] = 0.03  #: what suits Adam
     expandable: ClassVar[bool] = False  #: a larger picture holds more of it, at the same grain
+
+    @property
+    def period(self) -> Size | None:
+        """If it repeats without a seam, the size of one tile. That is then its natural size."""
+        return None
 
     @abstractmethod
     def init(self, generator: torch.Generator) -> Tensor:
@@ -48,6 +53,7 @@ class Layered(Pattern):
 
     size: Size
     layers: int = 4
+    wraps: bool = field(default=False, kw_only=True)  #: opposite edges are neighbours
 
     def __post_init__(self) -> None:
         check_at_least(1, patch_size=min(self.size), layers=self.layers)
@@ -65,8 +71,14 @@ class Layered(Pattern):
         parts = parameters.split([3 * height * width for height, width in shapes])
         total = parameters.new_full((1, 3, 1, 1), 0.5)
         for part, shape in zip(parts[::-1], shapes[::-1], strict=True):
-            total = functional.interpolate(total, shape, mode="bilinear") + part.view(1, 3, *shape)
+            total = self._enlarged(total, shape) + part.view(1, 3, *shape)
         return total[0]
+
+    def _enlarged(self, layer: Tensor, shape: Size) -> Tensor:
+        if not self.wraps:
+            return functional.interpolate(layer, shape, mode="bilinear")
+        down, across = map(_round_a_ring, layer.shape[2:], shape)
+        return down.to(layer) @ layer @ across.to(layer).T
 
     def project(self, parameters: Tensor) -> Tensor:
         """The finest layer takes up whatever the sum overshoots."""
@@ -82,3 +94,9 @@ def resized(picture: Tensor, size: Size | None) -> Tensor:
     if size is None or size == picture.shape[1:]:
         return picture
     return functional.interpolate(picture[None], size, mode="bilinear", antialias=True)[0]
+
+
+def _round_a_ring(old: int, new: int) -> Tensor:
+    """The new x old weights of linear interpolation where the last sample adjoins the first."""
+    apart = ((torch.arange(new)[:, None] + 0.5) * old / new - 0.5 - torch.arange(old)) % old
+    return (1 - apart).relu() + (1 - (old - apart)).relu()
