@@ -3,17 +3,20 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
-from patchwash.data.coco_json import is_coco, list_coco, read_json
+from patchwash.data.coco_json import list_coco, read_json
 from patchwash.data.label_table import PictureFinder
 from patchwash.data.objects import BoxListing
-from patchwash.data.pictures import find_pictures
+from patchwash.data.pictures import PICTURE_ENDINGS, find_pictures
 from patchwash.data.yolo_text import entries_of, find_label_files, list_yolo, read_lines
 from patchwash.errors import PatchwashError
 
-_SPLIT = re.compile(r"(?i)(obj_)?(train(ing|val)?|val(id(ation)?)?|eval|test(ing)?)([-_\d].*)?")
+_SPLITS = r"(train(ing|val)?|val(id(ation)?)?|eval|dev|test(ing)?)"
+_SPLIT = re.compile(rf"(?i)(?<![a-z]){_SPLITS}(?![a-z])")
+_ONLY_SPLIT = re.compile(rf"(?i)(obj_)?{_SPLITS}(_data|[-_]?\d*)")
 _PLAIN_FOLDER = re.compile(r"(?i)(jpeg)?images|labels|data|obj")
-_LABELS_NAME = re.compile(r"(?i)annotation|instances|labels|coco")
+_LABELS_NAME = re.compile(r"(?i)annotation|instances|labels.*\.json|coco")
 _NOT_BOXES = re.compile(r"(?i)captions|person_keypoints|panoptic|stuff|image_info")
 _LAYOUTS = "a folder of photos, with COCO JSON, YOLO text or no labels"
 
@@ -28,35 +31,44 @@ def list_boxed(path: Path) -> BoxListing | list[Path]:
     if path.suffix.lower() == ".json":
         return list_coco(path, read_json(path), _picture_folder(path))
     if path.suffix.lower() == ".txt":
-        return _with_text_labels(path, _read_picture_list(path))
-    raise PatchwashError(f"{path} is neither COCO JSON nor a list of pictures: give {_LAYOUTS}")
+        return _with_text_labels(path.parent, _read_picture_list(path))
+    advice = "the folder of one split's pictures" if "ml" in path.suffix else _LAYOUTS
+    raise PatchwashError(f"{path} is neither COCO JSON nor a list of pictures: give {advice}")
 
 
 def _list_folder(folder: Path) -> BoxListing | list[Path]:
     pictures = find_pictures(folder)
     if not pictures:
         raise PatchwashError(f"{folder} holds no pictures: give {_LAYOUTS}")
-    if listing := _with_json_labels(folder, pictures):
-        return listing
-    parts = {(p.parent.relative_to(folder).parts) for p in pictures}
-    splits = {
-        next((Path(*each[: i + 1]) for i, part in enumerate(each) if _SPLIT.fullmatch(part)), None)
-        for each in parts
-    }
-    lists = [f for f in entries_of(folder).values() if f.suffix == ".txt" and _is_split_list(f)]
-    for found in sorted(folder / split for split in splits if split), lists:
-        if len(found) > 1:
-            raise PatchwashError(
-                f"{folder} holds several splits ({', '.join(each.name for each in found)}): "
-                f"name one, such as {found[-1]}"
-            )
+    inner = Path(os.path.commonpath([picture.parent for picture in pictures]))
+    for home in dict.fromkeys([folder, inner]):
+        if listing := _with_json_labels(home, pictures):
+            _refuse_several(folder, "splits", _split_folders(folder, listing.paths))
+            return listing
+    _refuse_several(folder, "splits", _split_folders(folder, pictures))
+    _refuse_several(folder, "splits", [*filter(_is_split_list, entries_of(folder).values())])
     return _with_text_labels(folder, pictures)
+
+
+def _refuse_several(folder: Path, what: str, found: list[Path]) -> None:
+    if len(found) > 1:
+        names = ", ".join(dict.fromkeys(each.name for each in found))
+        raise PatchwashError(f"{folder} has several {what} ({names}): name one, as in {found[-1]}")
+
+
+def _split_folders(folder: Path, pictures: list[Path]) -> list[Path]:
+    found: set[Path] = set()
+    for parent in {picture.parent for picture in pictures if picture.is_relative_to(folder)}:
+        below = [each for each in (parent, *parent.parents) if folder in each.parents]
+        found.update([each for each in below if _SPLIT.search(each.name)][:1])
+    return sorted(found)
 
 
 def _is_split_list(file: Path) -> bool:
     """Darknet's train.txt, and not the labels of train_01.jpg."""
-    lines = read_lines(file).values() if _SPLIT.fullmatch(file.stem) else ()
-    return bool(re.search(r"\.[a-zA-Z]{3,4}$", next(iter(lines), "")))
+    if file.suffix.lower() != ".txt" or not _SPLIT.search(file.stem):
+        return False
+    return Path(next(iter(read_lines(file).values()), "")).suffix.lower() in PICTURE_ENDINGS
 
 
 def _read_picture_list(file: Path) -> list[Path]:
@@ -68,58 +80,71 @@ def _read_picture_list(file: Path) -> list[Path]:
 
 def _up_to_root(folder: Path) -> list[Path]:
     """The folder and those above it, as far as the first that is named for the data set."""
-    plain = _SPLIT.fullmatch(folder.name) or _PLAIN_FOLDER.fullmatch(folder.name)
-    below_plain = folder.parent.name.lower() in ("images", "labels")
-    return [folder, *(_up_to_root(folder.parent) if plain or below_plain else [])]
+    inner = _ONLY_SPLIT.fullmatch(folder.name) or _PLAIN_FOLDER.fullmatch(folder.name)
+    inner = inner or re.fullmatch("(?i)images|labels", folder.parent.name)
+    return [folder, *(_up_to_root(folder.parent) if inner else [])]
 
 
-def _with_text_labels(path: Path, pictures: list[Path]) -> BoxListing | list[Path]:
+def _files_at(home: Path) -> list[Path]:
+    inner = entries_of(home).get("annotations")
+    return [*entries_of(home).values(), *(entries_of(inner).values() if inner else ())]
+
+
+def _with_text_labels(folder: Path, pictures: list[Path]) -> BoxListing | list[Path]:
     files = find_label_files(pictures)
     for picture, file in zip(pictures, files, strict=True):
         if file:
-            homes = {*_up_to_root(file.parent), *_up_to_root(picture.parent)}
-            homes.add(path if path.is_dir() else path.parent)
+            homes = {*_up_to_root(file.parent), *_up_to_root(picture.parent), *_up_to_root(folder)}
             return list_yolo(pictures, files, sorted(homes, key=lambda f: (-len(f.parts), f)))
-    _refuse_other_labels(path, pictures)
+    _refuse_unread_labels(pictures)
     return pictures
 
 
-def _refuse_other_labels(path: Path, pictures: list[Path]) -> None:
-    """Labels that cannot be read must not pass for no labels."""
+def _refuse_unread_labels(pictures: list[Path]) -> None:
+    """Labels that are not read must not pass for no labels."""
     stems = {picture.stem.casefold() for picture in pictures}
-    for home in _up_to_root(pictures[0].parent):
-        for folder in filter(None, (home, entries_of(home).get("annotations"))):
-            for file in entries_of(folder).values():
-                if file.suffix.lower() in (".xml", ".json") and file.stem.casefold() in stems:
-                    raise PatchwashError(
-                        f"{file} looks like labels for {path}, but only COCO JSON and YOLO text "
-                        "are read: convert them, or move them away to go without labels"
-                    )
+    parents = {picture.parent for picture in pictures}
+    for home in sorted({home for parent in parents for home in _up_to_root(parent)}):
+        for file in _files_at(home):
+            own = file.stem.casefold() in stems
+            own |= home in parents and bool(_LABELS_NAME.search(file.name))
+            if own and file.suffix.lower() in (".csv", ".json", ".txt", ".xml"):
+                raise PatchwashError(
+                    f"{file} looks like labels, but not like one COCO JSON or YOLO text for all "
+                    f"these photos: convert it, or move it away to go without labels"
+                )
 
 
 def _with_json_labels(folder: Path, pictures: list[Path]) -> BoxListing | None:
     stems = {picture.stem.casefold() for picture in pictures}
     homes = _up_to_root(folder)
-    # Further up, a file must be named after this folder, unless that is just "images".
-    words = [home.name for home in homes[:-1] if not _PLAIN_FOLDER.fullmatch(home.name)]
     for home in dict.fromkeys([*homes, folder.parent]):
-        inner = entries_of(home).get("annotations")
-        files = [*entries_of(home).values(), *(entries_of(inner).values() if inner else ())]
-        files = [f for f in files if f.suffix.lower() == ".json" and f.stem.casefold() not in stems]
-        for word in words if home in homes else [folder.name]:
-            if word not in home.parts[len(homes[-1].parts) :] or home not in homes:
-                files = [file for file in files if _is_named_after(file, word)]
-        contents = {file: read_json(file) for file in files if not _NOT_BOXES.match(file.name)}
-        found = [f for f, c in contents.items() if is_coco(c) or _LABELS_NAME.search(f.name)]
-        if len(found) > 1:
-            raise PatchwashError(
-                f"{folder} has several label files ({', '.join(file.name for file in found)}): "
-                f"name one, such as {found[-1]}"
-            )
-        if found:
-            inside = _picture_folder(found[0]) if home == folder else folder
-            return list_coco(found[0], contents[found[0]], inside)
+        files = [f for f in _files_at(home) if f.suffix.lower() == ".json"]
+        files = [f for f in files if f.stem.casefold() not in stems]
+        # Above the folder, a file that names it is its own, and one that names no split is shared.
+        words = [w for w in folder.relative_to(home).parts if not _PLAIN_FOLDER.fullmatch(w)]
+        own = [file for file in files if all(_is_named_after(file, word) for word in words)]
+        shared = [file for file in files if home in homes and not _SPLIT.search(file.stem)]
+        found = _coco_files(own or shared)
+        _refuse_several(folder, "label files", list(found))
+        for file, content in found.items():
+            if own:
+                return list_coco(file, content, _picture_folder(file) if home == folder else folder)
+            return list_coco(file, content, _picture_folder(file), within=folder)
     return None
+
+
+def _coco_files(files: list[Path]) -> dict[Path, Any]:
+    """Those with COCO's keys, and their contents. Damaged labels are an error, other JSON not."""
+    found = {}
+    for file in files:
+        if _NOT_BOXES.match(file.name):
+            continue
+        if _LABELS_NAME.search(file.name) or b'"images"' in file.read_bytes():
+            content = read_json(file)
+            if isinstance(content, dict) and {"images", "annotations"} <= content.keys():
+                found[file] = content
+    return found
 
 
 def _is_named_after(file: Path, word: str) -> bool:
@@ -131,5 +156,5 @@ def _picture_folder(file: Path) -> Path:
     root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
     images = entries_of(root).get("images")
     beside = [*entries_of(root).values(), *(entries_of(images).values() if images else ())]
-    named = [f for f in beside if f.is_dir() and _is_named_after(file, f.name) and f != file.parent]
+    named = [folder for folder in beside if _is_named_after(file, folder.name)]
     return next((folder for folder in named if find_pictures(folder)), root)

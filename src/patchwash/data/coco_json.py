@@ -36,12 +36,8 @@ def read_json(path: Path) -> Any:
         raise PatchwashError(f"{path} is not valid JSON in UTF-8: {error}") from error
 
 
-def is_coco(content: Any) -> bool:
-    return isinstance(content, dict) and isinstance(content.get("images"), list)
-
-
-def list_coco(path: Path, content: Any, folder: Path) -> BoxListing:
-    """The pictures that the JSON at `path` lists, looked for under `folder`."""
+def list_coco(path: Path, content: Any, folder: Path, within: Path | None = None) -> BoxListing:
+    """The pictures that the JSON at `path` lists, looked for in `folder`, or those `within` one."""
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise PatchwashError(f"{path} is not COCO labels: it has no list of {key!r}")
@@ -56,6 +52,9 @@ def list_coco(path: Path, content: Any, folder: Path) -> BoxListing:
             photo.crowd.append(_is_set(entry, "iscrowd") or _is_set(entry, "ignore"))
     photos = sorted(by_id.values(), key=lambda photo: photo.path)
     _check_convention(path, photos)
+    photos = [photo for photo in photos if not within or photo.path.is_relative_to(within)]
+    if not photos:
+        raise PatchwashError(f"{path} lists no pictures in {within or folder}")
 
     @cache
     def frames_used() -> set[bool | None]:
@@ -120,16 +119,14 @@ def _read_images(path: Path, entries: list[Any], folder: Path) -> dict[str, _Pho
     finder, photos, seen = PictureFinder(folder), dict[str, _Photo](), set()
     for number, entry in enumerate(entries):
         with _explained(where := f"{path}, images[{number}]"):
-            name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]
-            file = folder / finder.find(name.strip(), where)
+            name = str(entry["file_name"]).strip()
+            file = folder / finder.find(name, where)
             if file in seen or _key(entry["id"]) in photos:
                 raise PatchwashError(f"{name!r} or its id {entry['id']!r} is listed twice")
             seen.add(file)
             width, height = (float(entry.get(side) or 0) for side in ("width", "height"))
             stated = 0 < width < math.inf and 0 < height < math.inf
             photos[_key(entry["id"])] = _Photo(file, (width, height) if stated else None)
-    if not photos:
-        raise PatchwashError(f"{path} lists no images")
     return photos
 
 
@@ -157,24 +154,25 @@ def _check_convention(path: Path, photos: list[_Photo]) -> None:
         )
 
 
-def _same_shape(stated: tuple[float, float], width: int, height: int) -> bool:
-    """Whether one is the other resized, to within a pixel's rounding of either."""
-    return abs(stated[0] * height - stated[1] * width) <= max(*stated, width, height)
+def _misfit(stated: tuple[float, float], width: int, height: int) -> float:
+    """How far one is from being the other resized, in pixels of the smaller."""
+    return abs(stated[0] * height - stated[1] * width) / max(*stated, width, height)
 
 
 def _drawn_as_stored(photo: _Photo, size: PictureSize) -> bool | None:
     """Whether the labelling tool ignored the EXIF turn, if the size that it states tells."""
     if photo.size is None or size.orientation < 5:
         return None
-    as_stored = _same_shape(photo.size, size.height, size.width)
-    return None if as_stored == _same_shape(photo.size, size.width, size.height) else as_stored
+    stored = _misfit(photo.size, size.height, size.width)
+    upright = _misfit(photo.size, size.width, size.height)
+    return None if stored == upright else stored < upright
 
 
 def _place(path: Path, photo: _Photo, size: PictureSize, as_stored: bool) -> np.ndarray:
     turn = size.orientation if as_stored else 1
     width, height = (size.height, size.width) if turn >= 5 else (size.width, size.height)
     stated = photo.size or (width, height)
-    if photo.bboxes and not _same_shape(stated, width, height):
+    if photo.bboxes and _misfit(stated, width, height) > 1:
         raise PatchwashError(
             f"{path} has {photo.path.name} as {stated[0]:g} x {stated[1]:g}, but the picture is "
             f"{width} x {height}: it was cropped or turned after labelling, or the size is wrong"

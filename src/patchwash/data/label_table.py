@@ -132,13 +132,13 @@ class PictureFinder:
             self.by_name = defaultdict(list)
             for path in find_pictures(self.folder):
                 for key in (path.name, path.stem):
-                    self.by_name[_fold(key)].append(path.relative_to(self.folder).as_posix())
-        wanted = _fold(name).split("/")
+                    self.by_name[fold_name(key)].append(path.relative_to(self.folder).as_posix())
+        wanted = fold_name(name).split("/")
         # Folders must agree as far as both paths go: another class's 1.jpg is another picture.
         found = [
             file
             for file in self.by_name[wanted[-1]]
-            if all(map(str.__eq__, _fold(file).split("/")[-2::-1], wanted[-2::-1]))
+            if all(map(str.__eq__, fold_name(file).split("/")[-2::-1], wanted[-2::-1]))
         ]
         if not found:
             raise PatchwashError(f"{where}: there is no picture {cell!r} in {self.folder}")
@@ -149,5 +149,5 @@ class PictureFinder:
         return found[0]
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()

@@ -1,9 +1,15 @@
-"""A picture's size and orientation, without decoding it."""
+"""A picture's size and orientation as `read_rgb` will find them, without decoding it."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
+
+from patchwash.data.formats.metadata import read_orientation
+from patchwash.data.kinds import HEAD_BYTES, kind_of_content
+from patchwash.data.pictures import describe_failure, open_picture
+from patchwash.errors import PatchwashError
 
 
 class PictureSize(NamedTuple):
@@ -17,9 +23,27 @@ class PictureSize(NamedTuple):
 
 
 def read_size(path: Path) -> PictureSize:
-    from PIL import Image
+    try:
+        width, height, orientation = _read_header(path)
+    except Exception as error:  # each reader has errors of its own
+        raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
+    if orientation in (5, 6, 7, 8):
+        return PictureSize(height, width, orientation)
+    return PictureSize(width, height, orientation if orientation in (2, 3, 4) else 1)
 
+
+def _read_header(path: Path) -> tuple[int, int, int]:
+    with path.open("rb") as file:
+        kind = kind_of_content(file.read(HEAD_BYTES))
+    # Pillow lacks HEIF and some TIFFs, and decodes a PNG to find the EXIF at its end.
+    picture: Any = None if kind in ("jpeg", "webp") else open_picture(path.read_bytes())
+    if kind == "heif":
+        return *picture.file.size, 1
+    if kind == "avif":
+        return *picture.image.size, picture.orientation
+    if kind == "tiff":
+        page = picture.pages[0]
+        return page.imagewidth, page.imagelength, int(page.tags.valueof(274, 1))
     with Image.open(path) as image:
-        orientation = image.getexif().get(274, 1)
-        width, height = image.size[:: -1 if orientation > 4 else 1]
-    return PictureSize(width, height, orientation)
+        exif = picture.named.get(b"eXIf") if kind == "png" else image.info.get("exif")
+        return *image.size, read_orientation(exif, image.info.get("xmp"))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import yaml
 
+from patchwash.data.label_table import fold_name
 from patchwash.data.objects import BoxListing
 from patchwash.data.picture_size import read_size
 from patchwash.errors import PatchwashError
@@ -30,9 +31,9 @@ def read_lines(path: Path) -> dict[int, str]:
 
 
 def entries_of(folder: Path) -> dict[str, Path]:
-    """What a folder holds, by lower-case name, without hidden files."""
+    """What a folder holds, by folded name, without hidden files."""
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {entry.name.casefold(): entry for entry in entries if entry.name[0] != "."}
+    return {fold_name(entry.name): entry for entry in entries if entry.name[0] != "."}
 
 
 def find_label_files(pictures: list[Path]) -> list[Path | None]:
@@ -41,29 +42,29 @@ def find_label_files(pictures: list[Path]) -> list[Path | None]:
 
     @cache
     def label_folders(folder: Path) -> list[Path]:
-        top = next(
-            (f for f in (folder, *folder.parents) if f.name.lower() in _PICTURE_FOLDERS), None
-        )
-        mirror = top and entries(top.parent).get("labels")
-        mirrored = mirror / folder.relative_to(top) if top and mirror else None
-        nearby = entries(folder).get("labels"), folder, entries(folder.parent).get("labels")
-        return [each for each in (mirrored, *nearby[: 2 if top else 3]) if each]
+        mirror = None
+        for top in (folder, *folder.parents):
+            if top.name.lower() in _PICTURE_FOLDERS:
+                mirror = entries(top.parent).get("labels")
+                for part in folder.relative_to(top).parts:
+                    mirror = mirror and entries(mirror).get(fold_name(part))
+                break
+        inside, beside = (entries(home).get("labels") for home in (folder, folder.parent))
+        return [each for each in (mirror, inside, folder, beside) if each]
 
     def find(picture: Path) -> Path | None:
-        names = [f"{name}.txt".casefold() for name in (picture.stem, picture.name)]
+        names = [fold_name(f"{name}.txt") for name in (picture.stem, picture.name)]
         found = (entries(f).get(name) for f in label_folders(picture.parent) for name in names)
         return next(filter(None, found), None)
 
     files = [find(picture) for picture in pictures]
-    if not any(files):
-        for folder in {f for picture in pictures for f in label_folders(picture.parent)[:1]}:
-            texts = [n for n in entries(folder) if n.endswith(".txt")]
-            strays = [name for name in texts if not _NAMES_FILE.fullmatch(name)]
-            if strays and "labels" in map(str.lower, folder.parts):
-                raise PatchwashError(
-                    f"no file in {folder} is named after a picture: "
-                    f"{pictures[0].name} would need {pictures[0].stem}.txt, and there is {strays[0]}"
-                )
+    picture, folder = pictures[0], label_folders(pictures[0].parent)[0]
+    strays = [n for n in entries(folder) if n.endswith(".txt") and not _NAMES_FILE.fullmatch(n)]
+    if strays and folder != picture.parent and not any(files):
+        raise PatchwashError(
+            f"no file in {folder} is named after a picture: "
+            f"{picture.name} would need {picture.stem}.txt, and there is {strays[0]}"
+        )
     return files
 
 
@@ -102,6 +103,8 @@ def _read_classes(file: Path) -> _Classes | None:
     if file.suffix.lower() not in (".yaml", ".yml"):
         names = list(read_lines(file).values())
         return _Classes(file, names) if names else None
+    if b"names" not in file.read_bytes():
+        return None
     try:
         # This loader keeps every value as text, so a class may be called "no".
         content = yaml.load(file.read_bytes(), yaml.BaseLoader)
@@ -158,6 +161,8 @@ def _read_line(line: str, classes: _Classes | None) -> tuple[int, tuple[float, .
         xs, ys = values[::2], values[1::2]
         return int(label), (min(xs), min(ys), max(xs), max(ys))
     x, y, width, height = values
+    if abs(x - 0.5) > (1 + abs(width)) / 2 or abs(y - 0.5) > (1 + abs(height)) / 2:
+        raise PatchwashError("the box lies wholly outside the picture")
     if min(width, height) < 0:
         raise PatchwashError("the width or height is negative")
     return int(label), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)

@@ -51,10 +51,15 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def select(found: Detections, label: int | None = None, threshold: float = -1.0) -> Detections:
-    """The detections above a score, of one class or of all."""
+def _check_finite(found: Detections) -> None:
+    """NaN fails every comparison, so it would pass for a hidden object."""
     if not (found["scores"].isfinite().all() and found["boxes"].isfinite().all()):
         raise PatchwashError("the detector gave NaN or infinite boxes or scores")
+
+
+def select(found: Detections, label: int | None = None, threshold: float = -1.0) -> Detections:
+    """The detections above a score, of one class or of all."""
+    _check_finite(found)
     kept = found["scores"] > threshold
     if label is not None:
         kept &= found["labels"] == label
@@ -91,9 +96,10 @@ def score_detections(
     counts = np.zeros(5, int)
     true_rows, found_rows = [], []
     for image, (detections, objects) in enumerate(zip(found, truth, strict=True)):
-        boxes, scores, labels = (tensor.detach().cpu() for tensor in select(detections).values())  # type: ignore[attr-defined]
+        _check_finite(detections)
+        boxes, scores = detections["boxes"].detach().cpu().double(), detections["scores"].cpu()
+        labels, true_labels = detections["labels"].cpu(), objects.labels.cpu()
         true_boxes, crowd = objects.boxes.detach().cpu().double(), objects.crowd.cpu()
-        true_labels, boxes = objects.labels.cpu(), boxes.double()
         order = scores.argsort(descending=True, stable=True)
         sure = order[scores[order] > threshold]
         for n in classes & {*true_labels.tolist(), *labels[sure].tolist()}:
@@ -102,9 +108,8 @@ def score_detections(
             counts += _count(sure_boxes, true_boxes[own & ~crowd], true_boxes[own & crowd])
         true_rows += _rows(image, classes, true_boxes, true_labels, "iscrowd", crowd.long())
         found_rows += _rows(image, classes, boxes, labels, "score", scores)
-    objects_count, matched, false_alarms, hidden_50, hidden_10 = counts.tolist()
-    tallies = objects_count, matched, false_alarms, hidden_50, hidden_10
-    if not objects_count:
+    tallies: tuple[int, int, int, int, int] = tuple(counts.tolist())
+    if not tallies[0]:
         return DetectionScores(*tallies, None, None, [])
     most = max(len(each["scores"]) for each in found)
     recalls, precisions = _precisions(true_rows, found_rows, most)
