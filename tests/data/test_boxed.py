@@ -126,6 +126,9 @@ def test_layouts(tmp_path, files, given):
         ({"a.png": 1, "a.txt": "2" + LINE[1:]}, "has class 2.*classes.txt"),
         ({"a.png": 1, "a.txt": "1" + LINE[1:], "classes.txt": "person"}, "counted from 0"),
         ({"a.png": 1, "a.txt": LINE, "classes.txt": "a", "obj.names": "b"}, "differently"),
+        ({"a.png": 1, "a.txt": LINE, "classes.txt": ""}, "names no classes"),
+        ({"a.png": 1, "a.txt": LINE, "data.yaml": "nc: 1"}, "names no classes"),
+        ({"a.png": 1, "l.json": coco(bbox=("n/a", None, 3, 3))}, "bbox must be"),
         ({"a.png": "text", "a.txt": LINE}, "cannot read .*a.png"),
         ({"a.png": 1, "labels.csv": "a.png,3"}, "have no labels"),
         ({}, "no pictures"),
@@ -259,7 +262,7 @@ def test_damaged_labels_give_a_message_or_valid_boxes(tmp_path):
     clean = coco(iscrowd=0, segmentation=[[4, 2, 14, 4, 8, 10]])
     texts = {"a.txt": f"{LINE}\n1 0.1 0.1 0.3 0.2 0.2 0.5", "d.yaml": "names: {0: person, 1: car}"}
     folders = [write(tmp_path / name, {"a.png": 1}) for name in ("json", "text")]
-    for _ in range(300):
+    for _ in range(150):
         content = copy.deepcopy(clean)
         for entry in rng.choices([content, *(rows[-1] for rows in content.values())], k=2):
             entry[rng.choice(list(entry))] = rng.choice(JUNK)

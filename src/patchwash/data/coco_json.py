@@ -135,7 +135,10 @@ def _read_bbox(entry: dict[str, Any]) -> list[float]:
         points = np.hstack(parts).astype(float).reshape(-1, 2)
         bbox = [*points.min(0), *np.ptp(points, axis=0)]
     else:
-        bbox = [*map(float, entry["bbox"])] if isinstance(entry["bbox"], list) else []
+        try:
+            bbox = [*map(float, entry["bbox"])] if isinstance(entry["bbox"], list) else []
+        except (TypeError, ValueError):
+            bbox = []
     if len(bbox) != 4 or not all(abs(value) < 1e9 for value in bbox) or min(bbox[2:]) < 0:
         raise PatchwashError(f"bbox must be [x, y, width, height], not {entry.get('bbox')!r:.60}")
     return bbox

@@ -91,7 +91,9 @@ def list_yolo(pictures: list[Path], files: list[Path | None], homes: Iterable[Pa
 def _find_classes(folder: Path) -> _Classes | None:
     files = [file for name, file in entries_of(folder).items() if _NAMES_FILE.fullmatch(name)]
     found = sorted(filter(None, map(_read_classes, files)), key=lambda each: not each.keypoints)
-    for other in found[1:]:
+    for other in found:
+        if not other.names:
+            raise PatchwashError(f"{other.file} names no classes: list them, or remove the file")
         if other.names != found[0].names:
             raise PatchwashError(
                 f"{found[0].file} and {other.file.name} name the classes differently: remove one"
@@ -101,9 +103,9 @@ def _find_classes(folder: Path) -> _Classes | None:
 
 def _read_classes(file: Path) -> _Classes | None:
     if file.suffix.lower() not in (".yaml", ".yml"):
-        names = list(read_lines(file).values())
-        return _Classes(file, names) if names else None
-    if b"names" not in file.read_bytes():
+        return _Classes(file, list(read_lines(file).values()))
+    expected = file.stem.lower() in ("data", "dataset")
+    if not expected and b"names" not in file.read_bytes():  # some other program's settings
         return None
     try:
         # This loader keeps every value as text, so a class may be called "no".
@@ -111,7 +113,7 @@ def _read_classes(file: Path) -> _Classes | None:
     except (yaml.YAMLError, RecursionError) as error:
         raise PatchwashError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict) or "names" not in content:
-        return None
+        return _Classes(file, []) if expected else None
     listed = content["names"]
     if isinstance(listed, dict):
         listed = [listed.get(str(number)) for number in range(len(listed))]
