@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from patchwash.cli import options, train_certified, train_cloth, train_flag, train_models, train_vae
+from patchwash.cli import (
+    options,
+    train_certified,
+    train_cloth,
+    train_detector,
+    train_flag,
+    train_models,
+    train_vae,
+)
 from patchwash.cli.console import progress_bar
 from patchwash.cli.training import Output, check_output
 
@@ -17,6 +25,7 @@ app.command()(train_models.adversarial)
 app.command()(train_models.masked)
 app.command()(train_flag.flag)
 app.command()(train_vae.vae)
+app.command()(train_detector.detector)
 app.command()(train_cloth.cloth)
 app.command()(train_certified.ibp)
 app.command()(train_certified.pixel_dp)
