@@ -1,15 +1,9 @@
 """The small detector's network: a timm backbone, a light neck and one grid of predictions."""
 
-import copy
-
 import timm
 import torch
-from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn import functional
-
-from patchwash.models.fold import fold_batch_norm
-from patchwash.models.stem import speed_up_stems
 
 _COARSE, _FINE = 96, 64  # the neck's channels
 _FIRST_OBJECT_LOGIT = -4.0  # most cells are empty
@@ -52,16 +46,3 @@ class GridNet(nn.Module):
         merged = self.merge(torch.cat([coarse, fine], 1))
         heads = self.box_head(merged), self.object_head(merged), self.class_head(merged)
         return torch.cat(heads, 1), deepest
-
-    def folded(self) -> nn.Module:
-        """A frozen, channels-last copy without BatchNorm."""
-        net = copy.deepcopy(self)
-        for name, layer in list(net.named_modules()):
-            if type(layer) is BatchNormAct2d:  # timm's own layer, which tracing would take apart
-                norm = nn.BatchNorm2d(layer.num_features, layer.eps).to(layer.weight)
-                norm.load_state_dict(layer.state_dict())
-                net.set_submodule(name, nn.Sequential(norm, layer.act))
-        quick = fold_batch_norm(net)
-        quick.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        speed_up_stems(quick)
-        return quick

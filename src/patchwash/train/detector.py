@@ -10,6 +10,7 @@ from torch import nn
 from patchwash.data.digest import seed_from
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models.isolation import isolated
+from patchwash.models.load import quiet
 from patchwash.models.small_detector import SmallDetector
 from patchwash.models.small_detector_net import GridNet
 from patchwash.train.boxed_photos import BoxedPhotos
@@ -50,7 +51,7 @@ def train_detector(
         "size": size,
         "seed": seed,
     }
-    with isolated(f"cannot build a detector on the timm model {backbone!r}"):
+    with isolated(f"cannot build a detector on the timm model {backbone!r}"), quiet():
         torch.default_generator.manual_seed(seed_from(seed))
         name = backbone.removeprefix("timm/") if backbone else _FROM_SCRATCH
         net = GridNet(name, len(class_names), pretrained=bool(backbone))
@@ -59,13 +60,13 @@ def train_detector(
     detector = SmallDetector(str(output), class_names, net, size)
     weights = [each for each in net.parameters() if each.requires_grad]
     groups = [{"params": [w for w in weights if (w in pretrained) == old]} for old in (False, True)]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.02, fused=True)
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.02, foreach=True)
     checkpoint, scenes = Checkpoint(output, recipe, net, [optimizer]), Scenes(photos, size)
 
     for step in checkpoint.remaining(steps):
         rng = random.Random(f"detector {seed} {step}")
         batch = [scenes.draw(rng) for _ in range(_BATCH_SIZE)]
-        found = detector.candidates(to_tensor([scene.picture for scene in batch]))
+        found = detector.decode(to_tensor([scene.picture for scene in batch]))
         side = round(found.boxes.shape[1] ** 0.5)
         loss = detector_loss(found, detector.centres(side, side), net.stride, batch)
         optimizer.zero_grad()

@@ -36,7 +36,9 @@ class Scenes:
         cuts = [round(self.side * (i + rng.uniform(-0.2, 0.2)) / count) for i in range(1, count)]
         edges = [0, *cuts, self.side]
         strips = [self._crop(right - left, rng) for left, right in pairwise(edges)]
-        shifted = [s.boxes + (left, 0, left, 0) for s, left in zip(strips, edges, strict=False)]
+        shifted = [
+            s.boxes + np.array([left, 0] * 2) for s, left in zip(strips, edges, strict=False)
+        ]
         boxes, labels = np.concatenate(shifted), np.concatenate([s.labels for s in strips])
         pixels = np.hstack([np.asarray(strip.picture) for strip in strips])
         for box in boxes[labels >= 0]:
@@ -48,7 +50,12 @@ class Scenes:
         # The background gets paint too, or paint would be a sign of an object.
         if rng.random() < 0.5:
             corner = np.array([rng.uniform(0, 0.7), rng.uniform(0, 0.3)])
-            _recolour(pixels, self.side * np.r_[corner, corner + (0.3, 0.7)], _GARMENTS[0], rng)
+            _recolour(
+                pixels,
+                self.side * np.r_[corner, corner[0] + 0.3, corner[1] + 0.7],
+                _GARMENTS[0],
+                rng,
+            )
         if rng.random() < 0.4:
             _erase(pixels, np.array([0, 0, self.side, self.side]), rng, 0.5)
         return Scene(_retouched(Image.fromarray(pixels), rng), boxes, labels)

@@ -1,0 +1,87 @@
+"""A detector from `patchwash train detector`, named by DETECTOR. Run it with OMP_NUM_THREADS=1."""
+
+import os
+import time
+
+import torch
+from common import data, header, percent, row, run_sections
+
+from patchwash.allocator import keep_freed_memory
+from patchwash.data.boxed import load_boxed
+from patchwash.models.detection_metrics import found_again, score_detections
+from patchwash.models.small_detector import load_small_detector
+from patchwash.models.wrapped_detector import resized
+
+SIDE, FILL, SQUARE = 256, 0.7, 0.25
+
+
+def detector():
+    return load_small_detector(os.environ.get("DETECTOR", "small.safetensors"))
+
+
+def accuracy():
+    """Whole photos; recall and precision at a score of 0.5"""
+    model = detector()
+    header("Photos", "People", "AP at IoU 0.5", "COCO AP", "Recall", "Precision")
+    photos = load_boxed(data("people-eval"))
+    scores = score_detections(model(photos.images, 0.001), photos.objects(model.class_names))
+    shares = scores.ap50, scores.ap, scores.recall, scores.precision
+    row("people-eval", scores.objects, *(f"{100 * share:.1f}" for share in shares))
+
+
+def squares():
+    """Recall in crops around each person, with a square on the torso"""
+    model, photos = detector(), load_boxed(data("people-eval"))
+    noise = torch.rand(3, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
+    covers, hits = {"None": None, "Grey": torch.full_like(noise, 0.5), "Noise": noise}, []
+    for image, objects in zip(photos.images, photos.objects(model.class_names), strict=True):
+        for box in objects.of(0):
+            crop, inside = _around(image, box)
+            crops = torch.stack([_covered(crop, inside, cover) for cover in covers.values()])
+            hits.append(torch.cat([found_again(f, inside[None], 0.5, 0.5) for f in model(crops)]))
+    header(*covers)
+    row(*map(percent, torch.stack(hits).T))
+
+
+def _around(image, box):
+    span = round(float((box[2:] - box[:2]).max()) / FILL)
+    corner = ((box[:2] + box[2:] - span) / 2).round()
+    left, top = corner.int().tolist()
+    margins = -left, left + span - image.shape[2], -top, top + span - image.shape[1]
+    crop = resized(torch.nn.functional.pad(image, margins, value=0.5)[None], [SIDE, SIDE])[0]
+    return crop, (box - corner.repeat(2)) * SIDE / span
+
+
+def _covered(crop, box, cover):
+    crop, extent = crop.clone(), box[2:] - box[:2]
+    if cover is not None:
+        side = round(SQUARE * float(extent.norm()))
+        left, top = (box[:2] + extent * torch.tensor([0.5, 0.4]) - side / 2).int().tolist()
+        crop[:, top : top + side, left : left + side] = cover[:, :side, :side]
+    return crop
+
+
+def speed():
+    """CPU milliseconds an image at 256 x 256, forward and backward, in batches of 8"""
+    keep_freed_memory()
+    model, images = detector(), torch.rand(8, 3, SIDE, SIDE, requires_grad=True)
+    header("candidates", "quick_candidates")
+    row(
+        *(
+            _gradient_ms(f, images)
+            for f in (model.candidates, model.quick_candidates(images, False))
+        )
+    )
+
+
+def _gradient_ms(function, images):
+    times = []
+    for _ in range(6):
+        started = time.process_time()
+        torch.autograd.grad(function(images).scores.amax(1).sum(), images)
+        times.append(time.process_time() - started)
+    return f"{1000 * sorted(times)[2] / len(images):.1f}"
+
+
+if __name__ == "__main__":
+    run_sections(accuracy, squares, speed)
