@@ -1,7 +1,7 @@
 """Textures from a fully convolutional generator: EGA and TC-EGA of Hu et al.
 
 "Adversarial Texture for Fooling Person Detectors in the Physical World", CVPR 2022. The generator
-here has 17 thousand weights instead of their 5.8 million, so that it trains on a CPU.
+here has 30 thousand weights instead of their 5.8 million, so that it trains on a CPU.
 """
 
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Generated(Pattern):
 
     size: Size
     information_weight: float = 0.5
-    step_size: ClassVar[float] = 0.1
+    step_size: ClassVar[float] = 0.05
     expandable: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class Generated(Pattern):
         """
         if not self.information_weight:
             return 0.0
-        side = _latents_for(6 * CELL)
+        side = _latents_for(8 * CELL)
         latents = _drawn(draws[:1], 2, LATENT, side, side).transpose(0, 1).to(parameters)
         networks = TextureNetworks(parameters)
         own, other = networks.match(networks.generate(latents[0]), latents)

@@ -108,8 +108,11 @@ class HsvLimited(_Wrapper):
         )
         # A channel is full within 60 degrees of its own hue, and fades over the next 60.
         primaries = shares.new_tensor([0, 120, 240]).view(3, 1, 1)
-        apart = ((start + span * blue - primaries + 180) % 360 - 180).abs()
-        return value * (1 - saturation * (apart / 60 - 1).clamp(0, 1))
+        apart = (start + span * blue - primaries + 180) % 360 - 180
+        fade = apart.abs() / 60 - 1
+        # Exactly one channel fades at any hue. Clamping alone has no slope at multiples of 60.
+        fade = fade.where(apart.detach() % 180 // 60 == 1, fade.detach().clamp(0, 1))
+        return value * (1 - saturation * fade)
 
 
 def _blurred(pictures: Tensor, sigma: float) -> Tensor:

@@ -14,16 +14,17 @@ from torch.nn import functional
 
 LATENT = 128  #: channels of a latent grid
 CELL = 16  #: pixels to each latent
-MARGIN = 2  #: latents on each side that only give context
+MARGIN = 1  #: latents on each side that only give context
 
 _WIDTHS = (32, 24, 16, 12)
-_SHAPES = {  # outputs, inputs, kernel side
+_GAIN = 1.5  # makes up for what tanh takes from the variance
+_SHAPES = {  # outputs, inputs, kernel side. A sub-pixel convolution has four outputs for each one.
     "stage0": (_WIDTHS[0], LATENT, 1),
-    **{f"stage{k}": (new, old, 3) for k, (old, new) in enumerate(pairwise(_WIDTHS), 1)},
+    **{f"stage{k}": (4 * new, old, 2) for k, (old, new) in enumerate(pairwise(_WIDTHS), 1)},
     **{f"colour{k}": (3, width, 1) for k, width in enumerate(_WIDTHS)},
-    "grain": (3 * 4, _WIDTHS[-1], 1),
-    "look": (64, 3, 4),
-    "picture_code": (16, 64, 1),
+    "grain": (4 * 3, _WIDTHS[-1], 2),
+    "look": (32, 3, 4),
+    "picture_code": (16, 32, 1),
     "latent_code": (16, LATENT, 1),
 }
 _COUNTS = [n for new, old, side in _SHAPES.values() for n in (new * old * side**2, new)]
@@ -31,14 +32,10 @@ PARAMETERS = sum(_COUNTS)
 
 
 def initial_weights(generator: torch.Generator) -> Tensor:
-    parameters = torch.randn(PARAMETERS, generator=generator)
-    networks = TextureNetworks(parameters)
-    for name, (weight, bias) in networks.layers.items():
-        bias.zero_()
-        if name == "grain":  # random weights there would draw a chequerboard
-            weight.zero_()
-        elif name.startswith("colour"):  # features have a positive mean, which would tint it all
-            weight -= weight.mean(1, keepdim=True)
+    parameters = torch.zeros(PARAMETERS)
+    for name, (weight, _) in TextureNetworks(parameters).layers.items():
+        if name != "grain":  # random weights there would only add noise
+            torch.nn.init.orthogonal_(weight, math.sqrt(weight[0].numel()), generator)
     return parameters
 
 
@@ -55,10 +52,10 @@ class TextureNetworks:
         features = self._hidden("stage0", latents.contiguous(memory_format=torch.channels_last))
         colours = self._linear("colour0", features)
         for stage in range(1, len(_WIDTHS)):
-            features = self._hidden(f"stage{stage}", _doubled(features, trim=1))
-            colours = _doubled(colours, trim=2) + self._linear(f"colour{stage}", features)
-        grain = functional.pixel_shuffle(self._linear("grain", features[..., 2:-2, 2:-2]), 2)
-        return (_doubled(colours, trim=4) + grain).sigmoid().contiguous()
+            features = functional.pixel_shuffle(self._hidden(f"stage{stage}", features), 2)
+            colours = _doubled(colours) + self._linear(f"colour{stage}", features)
+        colours = _doubled(colours) + functional.pixel_shuffle(self._linear("grain", features), 2)
+        return colours[..., 1:-1, 1:-1].sigmoid().contiguous()
 
     def match(self, pictures: Tensor, latents: Tensor) -> Tensor:
         """T: for each cell of N pictures, the logits that S x N latent grids made it."""
@@ -67,19 +64,17 @@ class TextureNetworks:
         codes = self._linear("latent_code", inner.flatten(0, 1)).unflatten(0, inner.shape[:2])
         return (self._linear("picture_code", seen) * codes).sum(2) / 4
 
-    def _linear(self, name: str, inputs: Tensor) -> Tensor:
+    def _linear(self, name: str, inputs: Tensor, gain: float = 1, stride: int = 1) -> Tensor:
         weight, bias = self.layers[name]
-        return functional.conv2d(inputs, weight / math.sqrt(weight[0].numel()), bias / 4)
+        return functional.conv2d(
+            inputs, weight * (gain / math.sqrt(weight[0].numel())), bias / 4, stride
+        )
 
     def _hidden(self, name: str, inputs: Tensor, stride: int = 1) -> Tensor:
-        """Filters of fixed length keep the features' size steady, as BatchNorm would."""
-        weight, bias = self.layers[name]
-        weight = math.sqrt(2) * functional.normalize(weight, dim=(1, 2, 3))
-        return functional.leaky_relu(functional.conv2d(inputs, weight, bias / 4, stride), 0.2)
+        """Centred: with a positive mean, all of Adam's first steps would push the same way."""
+        return self._linear(name, inputs, _GAIN, stride).tanh()
 
 
-def _doubled(maps: Tensor, trim: int) -> Tensor:
-    """Twice the resolution, less a rim: the outermost pixel would have been extrapolated."""
-    return functional.interpolate(maps, scale_factor=2, mode="bilinear")[
-        ..., trim:-trim, trim:-trim
-    ]
+def _doubled(maps: Tensor) -> Tensor:
+    """Twice the resolution, less the outermost pixels, which would be extrapolated."""
+    return functional.interpolate(maps, scale_factor=2, mode="bilinear")[..., 1:-1, 1:-1]
