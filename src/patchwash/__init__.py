@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from patchwash.errors import PatchwashError
     from patchwash.models.load import load_classifier
     from patchwash.models.load_detector import load_detector
+    from patchwash.models.yolo import YoloDetector
 
 __version__ = "0.1.0"
 __all__ = [
     "Cleaner",
     "PatchwashError",
+    "YoloDetector",
     "attacks",
     "certify",
     "flag",
@@ -28,6 +30,7 @@ __all__ = [
 _HOMES = {
     "Cleaner": "clean.cleaner",
     "PatchwashError": "errors",
+    "YoloDetector": "models.yolo",
     "load_classifier": "models.load",
     "load_detector": "models.load_detector",
     "run_audit": "audit.run",

@@ -82,6 +82,22 @@ class Detector(nn.Module, ABC):
         return label
 
 
+def library_of(model: nn.Module) -> str | None:
+    """Whose detector this is, if it is one. Goes by class names, so as to import no library."""
+    if isinstance(model, Detector):
+        return "patchwash"
+    for each in type(model).__mro__:
+        library, name = each.__module__.partition(".")[0], each.__name__
+        if (
+            (library == "torchvision" and name in ("GeneralizedRCNN", "RetinaNet", "FCOS", "SSD"))
+            or (library == "transformers" and name.endswith("ForObjectDetection"))
+            or (library == "ultralytics" and name == "DetectionModel")
+            or (library == "ultralytics" and name == "Model" and model.task != "classify")
+        ):
+            return library
+    return None
+
+
 def not_a_classifier(name: str) -> PatchwashError:
     return PatchwashError(
         f"{name} is an object detector, and this needs a classifier: detectors open with "

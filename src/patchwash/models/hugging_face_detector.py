@@ -19,10 +19,10 @@ from patchwash.models.wrapped_detector import WrappedDetector, extent, with_shor
 class HuggingFaceDetector(WrappedDetector):
     """The library's own processor runs on tensors, so gradients pass through it."""
 
-    def __init__(self, net: Any, processor: Any, name: str, size: int | None = None) -> None:
+    def __init__(self, net: Any, processor: Any, name: str) -> None:
         config = net.config
         names = [str(config.id2label.get(label, label)) for label in range(config.num_labels)]
-        super().__init__(net, name, names, size)
+        super().__init__(net, name, names)
         self.processor, self.config = processor, config
         self.multiple = _side_multiple(config, processor)
 
@@ -84,25 +84,23 @@ def _side_multiple(config: Any, processor: Any) -> int:
     return max(getattr(config, "feat_strides", [1]))
 
 
-def load_hugging_face_detector(name: str, size: int | None) -> HuggingFaceDetector:
+def load_hugging_face_detector(name: str) -> HuggingFaceDetector:
     if not detects_objects(config := read_config(name)):
         raise PatchwashError(
             f"{name} is a {config.model_type} model, not an object detector: "
             "open a classifier with load_classifier"
         )
     net = load_pretrained("AutoModelForObjectDetection", name, "object detector")
-    return HuggingFaceDetector(net, _processor(name), name, size)
+    return HuggingFaceDetector(net, _processor(name), name)
 
 
-def wrap_hugging_face(net: Any, name: str, size: int | None) -> HuggingFaceDetector:
-    if not detects_objects(net.config) or not type(net).__name__.endswith("ObjectDetection"):
-        raise PatchwashError(f"{name} is not an object detector")
+def wrap_hugging_face(net: Any, name: str) -> HuggingFaceDetector:
     if not net.name_or_path:
         raise PatchwashError(
             f"{name} was not loaded by name, so its preprocessing is unknown: save it and its "
             "image processor with save_pretrained, and name the folder"
         )
-    return HuggingFaceDetector(net, _processor(net.name_or_path), name, size)
+    return HuggingFaceDetector(net, _processor(net.name_or_path), name)
 
 
 def _processor(name: str) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
+from patchwash.models.detector import library_of, not_a_classifier
 from patchwash.models.hugging_face import load_hugging_face
 from patchwash.models.isolation import isolated
 from patchwash.models.model_file import (
@@ -25,7 +26,7 @@ from patchwash.models.onnx_model import load_onnx
 from patchwash.models.user_code import as_classifier, load_attribute
 from patchwash.models.zoo import TIMM_SOURCES, load_timm, load_torchvision
 
-_WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".h5", ".keras")
+WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".h5", ".keras")
 
 
 def load_classifier(name: str | Path) -> Classifier:
@@ -40,18 +41,26 @@ def load_classifier(name: str | Path) -> Classifier:
     ending = path.suffix.lower()
     if ending == ".safetensors":
         return _load_trained(name)
-    if re.search(r":[^/\\]*$", name) and not name.startswith(TIMM_SOURCES) and not path.exists():
-        return with_origin(as_classifier(load_attribute(name), name), {"code": name})
+    if names_code(name):
+        if library_of(net := load_attribute(name)):
+            raise not_a_classifier(name)
+        return with_origin(as_classifier(net, name), {"code": name})
     if ending == ".py":
         raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
-    if ending in _WEIGHT_FILES:
-        raise _only_weights(name)
+    if ending in WEIGHT_FILES:
+        raise only_weights(name)
     if ending == ".onnx":
         with isolated(f"cannot load {name}"), quiet():
             return load_onnx(path)
     if net_name(name) in NETS:
         raise PatchwashError(f"{name} has no weights yet: make some with `patchwash train`")
     return _load_from_library(name)
+
+
+def names_code(name: str) -> bool:
+    """Whether it is `module:attribute` or `file.py:attribute`."""
+    other = name.startswith(TIMM_SOURCES) or Path(name).expanduser().exists()
+    return bool(re.search(r":[^/\\]*$", name)) and not other
 
 
 def _load_from_library(name: str) -> Classifier:
@@ -75,9 +84,9 @@ def _load_from_library(name: str) -> Classifier:
 
 
 def _load_trained(name: str) -> Classifier:
-    base, path = _base_and_file(name)
+    base, path = base_and_file(name)
     if not is_ours(path):
-        raise _only_weights(str(path))
+        raise only_weights(str(path))
     with isolated(f"cannot load {path}"):
         tensors, info = load_tensors(path, KIND)
         origin = info["origin"]
@@ -98,7 +107,7 @@ def _load_trained(name: str) -> Classifier:
     return model
 
 
-def _base_and_file(name: str) -> tuple[str, Path]:
+def base_and_file(name: str) -> tuple[str, Path]:
     """Either part of BASE+FILE may hold a plus of its own."""
     for start in [0, *(plus.end() for plus in re.finditer(r"\+", name))]:
         if (path := Path(name[start:]).expanduser()).is_file():
@@ -106,7 +115,7 @@ def _base_and_file(name: str) -> tuple[str, Path]:
     raise PatchwashError(f"cannot load {name}: the file does not exist")
 
 
-def _only_weights(name: str) -> PatchwashError:
+def only_weights(name: str) -> PatchwashError:
     return PatchwashError(
         f"{name} is only weights: build the model and load them in a function of your own, "
         "and name it as file.py:function"

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchwash.errors import PatchwashError
 from patchwash.images import as_float
 from patchwash.models.detector import Candidates, Detections, Detector
 from patchwash.models.fold import fold_by_watching
@@ -23,9 +22,10 @@ _LONGEST = 8  # times `size`: a sliver must not be enlarged without bound
 class WrappedDetector(Detector):
     """Runs `net` frozen and in eval mode, whatever state its owner keeps it in."""
 
-    def __init__(self, net: nn.Module, name: str, class_names: list[str], size: int | None) -> None:
+    def __init__(self, net: nn.Module, name: str, class_names: list[str]) -> None:
         super().__init__(name, class_names)
-        self.net, self.size, self.training = net, checked_size(size), False
+        self.net, self.training = net, False
+        self.size: int | None = None  #: the short side that `net` sees, if not the library's choice
 
     @abstractmethod
     def _detect(self, images: Tensor, threshold: float | None) -> list[Detections]:
@@ -67,12 +67,6 @@ class WrappedDetector(Detector):
     def _summary(self, images: Tensor) -> Tensor:
         """Each class's soft best score, since rounding may change the order of the boxes."""
         return self.candidates(images).score_logits.logsumexp(1)
-
-
-def checked_size(size: int | None) -> int | None:
-    if size is not None and not (isinstance(size, int) and size >= 32):
-        raise PatchwashError(f"size must be a whole number of pixels, at least 32, not {size!r}")
-    return size
 
 
 def with_short_side(images: Tensor, size: int, multiple: int = 1) -> Tensor:

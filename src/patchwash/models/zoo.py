@@ -12,6 +12,7 @@ from patchwash.data.class_labels import imagenet_classes
 from patchwash.data.preprocess import Preprocess
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
+from patchwash.models.detector import not_a_classifier
 
 TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
@@ -23,7 +24,7 @@ def load_timm(name: str) -> Classifier:
     known = timm.list_pretrained()
     if not name.startswith(TIMM_SOURCES):
         if short not in known and short not in timm.list_models(pretrained=False):
-            raise _unknown("timm", short, known)
+            raise unknown("timm", short, known)
         if not timm.is_model_pretrained(short):
             raise PatchwashError(f"timm has no trained weights for {short!r}")
     net = timm.create_model(short, pretrained=True)
@@ -67,16 +68,11 @@ def load_torchvision(name: str) -> Classifier:
     from torchvision import models
 
     architecture, _, tag = name.removeprefix("torchvision/").partition(".")
+    if architecture in torchvision_detectors():
+        raise not_a_classifier(name)
     if architecture not in (known := models.list_models(models)):
-        raise _unknown("torchvision", architecture, known)
-    choices = models.get_model_weights(architecture).__members__
-    weights = choices.get(tag.upper() or "DEFAULT")
-    if weights is None:
-        raise PatchwashError(f"{architecture} has no weights {tag!r}: choose {', '.join(choices)}")
-    with redirect_stdout(io.StringIO()):  # torch.hub announces each download
-        # The builder would unpickle anything, so first make sure that the file is only tensors.
-        weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
-        net = models.get_model(architecture, weights=weights, progress=False)
+        raise unknown("torchvision", architecture, known)
+    net, weights = pretrained(architecture, tag)
     rule = weights.transforms()
     (side,), (resized,) = rule.crop_size, rule.resize_size
     preprocess = Preprocess((side, side), (resized, resized), "cover", rule.interpolation.value)
@@ -92,7 +88,30 @@ def load_torchvision(name: str) -> Classifier:
     )
 
 
-def _unknown(library: str, name: str, known: Iterable[str]) -> PatchwashError:
+def pretrained(architecture: str, tag: str) -> tuple[nn.Module, Any]:
+    """A model of torchvision, and the description of its weights."""
+    from torchvision import models
+
+    choices = models.get_model_weights(architecture).__members__
+    weights = choices.get(tag.upper() or "DEFAULT")
+    if weights is None:
+        raise PatchwashError(f"{architecture} has no weights {tag!r}: choose {', '.join(choices)}")
+    with redirect_stdout(io.StringIO()):  # torch.hub announces each download
+        # The builder would unpickle anything, so first make sure that the file is only tensors.
+        weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
+        net = models.get_model(architecture, weights=weights, progress=False)
+    return net, weights
+
+
+def torchvision_detectors() -> list[str]:
+    from torchvision import models
+
+    return models.list_models(models.detection)
+
+
+def unknown(
+    library: str, name: str, known: Iterable[str], what: str = "classifier"
+) -> PatchwashError:
     close = difflib.get_close_matches(name, list(known), 3, 0.5)
     advice = f"did you mean {' or '.join(close)}?" if close else "see --help for the forms of name"
-    return PatchwashError(f"{library} has no classifier {name!r}: {advice}")
+    return PatchwashError(f"{library} has no {what} {name!r}: {advice}")
