@@ -61,7 +61,7 @@ def test_field_is_the_displacement_of_a_sampling_grid(warp):
 @pytest.mark.parametrize(
     ("header", "row"),
     [
-        ("frame,x,y,x',y'", "{f},{0},{1},{2},{3}"),
+        ("frame,x,y,x',y'\n,mm,mm,px,px", "{f},{0},{1},{2},{3}"),
         ("\ufeffShirt, 2027\r\n\r\nX;Y;X2;Y2;Frame", "{0};{1};{2};{3};img{f}.jpg"),
         ("id\tworn_x\tflat_x\tworn_y\tflat_y\tphoto", "7\t{2}\t{0}\t{3}\t{1}\t{f}"),
         ("frame x y u v", "{f} {0}  {1} {2} {3}"),
@@ -87,6 +87,8 @@ def test_tables_load_as_people_save_them(tmp_path, header, row):
         ("0,0,0,0\n1,0,1\n0,1,0,1", "line 2: column 4 .* blank"),
         ("1,0,0,0,0\n1,1,0,1,0\n1,0,1,0,1", "5 columns"),
         ("0;0;0;0\n1,000;0;1.5;0\n0;1;0;1", "decimal mark"),
+        ("0;0;0;0\n1,000;0;15;0\n0;1;0;1", "ambiguous"),
+        ("#DIV/0!,0,0,0\n1,0,1,0\n0,1,0,1\n1,1,1,1", "line 1: column 1"),
     ],
 )
 def test_bad_tables_name_the_cause(tmp_path, text, cause):

@@ -8,6 +8,7 @@ from patchwash.data.table import Rows, read_rows
 from patchwash.errors import PatchwashError
 
 _NUMBER = re.compile(r"[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"\D?[1-9]\d{0,2},\d{3}")
 _COLOUR = re.compile(r"#?[0-9a-f]{6}|#[0-9a-f]{3}", re.IGNORECASE)
 _AFTER = {"'", "prime", "worn", "warped", "dst", "to", "after", "measured", "printed", "out"}
 _BEFORE = {"flat", "digital", "src", "source", "from", "before", "original", "in"}
@@ -24,9 +25,11 @@ class PairTable:
         rows = read_rows(self.path, _plausibility, ",;\t| ")
         first = next((line for line, row in rows.items() if _is_data(row)), None)
         if first is None:
-            raise PatchwashError(f"{path} has no rows like '{example}': save it as CSV in UTF-8")
-        above = [row for line, row in rows.items() if line < first and len(row) > 1]
-        self.header = above[-1] if above and len(above[-1]) >= _values(rows[first]) else {}
+            raise PatchwashError(f"{path} has no rows like {example}: save it as CSV in UTF-8")
+        above = [row for n, row in rows.items() if n < first and len(row) >= _values(rows[first])]
+        # A row of units, under the headings, repeats itself.
+        named = [row for row in above if len(row) == len(set(row.values()))] or above
+        self.header = named[-1] if named else {}
         self.body = {
             line: row
             for line, row in rows.items()
@@ -60,7 +63,7 @@ class PairTable:
         if len(columns) != 2 * len(axes):
             raise PatchwashError(
                 f"{self.path} has {len(columns)} columns of numbers: "
-                f"keep to '{self.example}', or head the columns so"
+                f"keep to the columns {self.example} or head them so"
             )
         return self.ordered(columns)
 
@@ -81,13 +84,14 @@ class PairTable:
         """One list for each row."""
         cells = [self._matching(column, _NUMBER, "a number") for column in columns]
         rows = list(zip(*cells, strict=True))
-        if any("." in cell for row in rows for cell in row):
-            for line, row in zip(self.body, rows, strict=True):
-                if cell := next((cell for cell in row if "," in cell), None):
-                    raise PatchwashError(
-                        f"{self.path}, line {line}: {cell!r} has a comma where other numbers have "
-                        "a point: use one decimal mark, and no thousands separator"
-                    )
+        lines = zip(self.body, rows, strict=True)
+        commas = [(line, cell) for line, row in lines for cell in row if "," in cell]
+        points = any("." in cell for row in rows for cell in row)
+        if commas and (points or all(_THOUSANDS.fullmatch(cell) for _, cell in commas)):
+            raise PatchwashError(
+                f"{self.path}, line {commas[0][0]}: the comma in {commas[0][1]!r} is ambiguous: "
+                "use a point as the decimal mark, and no thousands separator"
+            )
         plain = str.maketrans(",\u2212", ".-")
         return [[float(cell.translate(plain)) for cell in row] for row in rows]
 
@@ -134,9 +138,9 @@ def _is_note(row: dict[int, str]) -> bool:
     start = next(iter(row.values()))
     if _is_value(start):
         return False
-    if start[0] == "#":
-        return not re.fullmatch(r"#\w+", start) or not _values(row)
-    return bool(_SUMMARY.fullmatch(start)) or (start[0].isalpha() and not _values(row))
+    if start.split()[0] == "#" or _SUMMARY.fullmatch(start):
+        return True
+    return (start[0].isalpha() or start[0] == "#") and not _values(row)
 
 
 def _plausibility(rows: Rows) -> tuple[int, int]:

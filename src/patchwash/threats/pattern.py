@@ -42,6 +42,10 @@ class Pattern(ABC):
         """What N wearers show, N x 3 x `size`, by N x DRAWS uniform draws."""
         return self.picture(parameters, self.size).expand(len(draws), -1, -1, -1)
 
+    def outline(self, parameters: Tensor, size: Size | None = None) -> Tensor:
+        """Where it is opaque: h x w, by default of a piece's size."""
+        return parameters.new_ones(size or self.size)
+
     def penalty(self, parameters: Tensor, draws: Tensor) -> Tensor | float:
         """A loss of the pattern's own, such as a prior on a latent."""
         return 0.0
