@@ -6,6 +6,7 @@ from patchwash.attacks.box_lbfgs import lbfgs
 from patchwash.attacks.carlini import carlini_wagner
 from patchwash.attacks.coordinate_descent import zoo
 from patchwash.attacks.deep_fool import deepfool
+from patchwash.attacks.detector_patches import detector_patch
 from patchwash.attacks.estimated_gradient import bandits, spsa
 from patchwash.attacks.fast_minimum_norm import fmn
 from patchwash.attacks.fixed_budget import bim, fgsm, least_likely, pgd
@@ -23,11 +24,15 @@ from patchwash.attacks.universal import boundary_spectrum, universal_perturbatio
 from patchwash.attacks.whole_image import eot_image
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import Pose
+from patchwash.scene.printer import PrinterMap
+from patchwash.scene.tps import ClothWarp
 
 __all__ = [
     "Camera",
+    "ClothWarp",
     "GradientError",
     "Pose",
+    "PrinterMap",
     "apgd",
     "bandits",
     "bim",
@@ -35,6 +40,7 @@ __all__ = [
     "boundary_spectrum",
     "carlini_wagner",
     "deepfool",
+    "detector_patch",
     "eot_image",
     "fgsm",
     "fmn",

@@ -19,6 +19,19 @@ _STEP = 0.1
 _STEALTHY_STEP = 0.03  # large steps are themselves the noise that a cleaner looks for
 
 
+def against_defense(
+    goal: Goal, victim: Victim, stealth: float, through: Through | None
+) -> tuple[Goal, Through]:
+    """The goal with hiding from the victim's cleaner added, and how the search passes that."""
+    if stealth:
+        score = getattr(victim.defense, "score", None)
+        if score is None:
+            raise PatchwashError("stealth needs a defence with a score to hide from")
+        goal = AllOf(((1.0, goal), (stealth, Hide(score))))
+    # A patch that hides reaches the model unchanged, so it is trained on that picture.
+    return goal, check_through(through or ("bypass" if stealth else "bpda"))
+
+
 @dataclass(frozen=True)
 class PatchRecipe:
     """See docs/patches.md for each setting."""
@@ -71,14 +84,7 @@ class PatchRecipe:
         on_step: Callable[[int], None] | None = None,
     ) -> Descent:
         check_at_least(0, steps=steps)
-        goal: Goal = Fool()
-        if self.stealth:
-            score = getattr(victim.defense, "score", None)
-            if score is None:
-                raise PatchwashError("stealth needs a defence with a score to hide from")
-            goal = AllOf(((1.0, goal), (self.stealth, Hide(score))))
-        # A patch that hides reaches the model unchanged, so it is trained on that picture.
-        through = check_through(self.through or ("bypass" if self.stealth else "bpda"))
+        goal, through = against_defense(Fool(), victim, self.stealth, self.through)
         step_size = self.step_size or (_STEALTHY_STEP if self.stealth else _STEP)
         return Descent(victim, threat, goal, steps, step_size, through, on_step)
 
