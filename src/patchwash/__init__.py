@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from patchwash import attacks, certify, flag, train
+    from patchwash import attacks, certify, flag, render, train
     from patchwash.audit.run import run_audit
     from patchwash.clean.cleaner import Cleaner
     from patchwash.errors import PatchwashError
@@ -22,6 +22,7 @@ __all__ = [
     "flag",
     "load_classifier",
     "load_detector",
+    "render",
     "run_audit",
     "train",
 ]

@@ -8,7 +8,7 @@ import typer
 
 from patchwash import __version__
 from patchwash.allocator import keep_freed_memory
-from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, train
+from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, render, train
 from patchwash.cli.console import print_error, print_note
 from patchwash.errors import PatchwashError
 
@@ -24,6 +24,7 @@ app.command()(clean.clean)
 app.command()(inspect.inspect)
 app.command()(attack.attack)
 app.command()(audit.audit)
+app.command()(render.render)
 app.command()(export.export)
 app.add_typer(certify.app, name="certify")
 app.add_typer(train.app, name="train")

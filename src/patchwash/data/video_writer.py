@@ -16,7 +16,7 @@ os.environ.setdefault("SVT_LOG", "1")  # the AV1 encoder otherwise prints a page
 
 # Quick presets, at a quality where one more generation does not show.
 _VPX = {"deadline": "realtime", "cpu-used": "6"}
-_ENCODERS = {
+ENCODERS = {
     "h264": ("libx264", {"preset": "veryfast", "crf": "17"}),
     "hevc": ("libx265", {"preset": "ultrafast", "crf": "17", "x265-params": "log-level=none"}),
     "vp8": ("libvpx", _VPX | {"crf": "6", "qmax": "16", "b": "100M"}),
@@ -73,13 +73,13 @@ class VideoWriter:
     def _add_video(self, first: av.VideoFrame) -> Any:
         old = self.original
         codec = old.codec_context.codec.canonical_name
-        name, options = _ENCODERS.get(codec, (codec, _FIXED_QUANTISER))
+        name, options = ENCODERS.get(codec, (codec, _FIXED_QUANTISER))
         try:
             av.Codec(name, "w")
         except ValueError:
             if self.kind == "ogg":
                 raise PatchwashError(f"there is no encoder for {codec}: convert it") from None
-            name, options = _ENCODERS["h264"]
+            name, options = ENCODERS["h264"]
         if name == "libx264" and first.format.is_rgb:
             name = "libx264rgb"
         elif name == "prores":
