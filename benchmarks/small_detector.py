@@ -1,7 +1,11 @@
 """A detector from `patchwash train detector`, named by DETECTOR. Run it with OMP_NUM_THREADS=1."""
 
+import math
 import os
+import random
 import time
+from collections import defaultdict
+from itertools import product
 
 import torch
 from common import data, header, percent, row, run_sections
@@ -11,8 +15,12 @@ from patchwash.data.boxed import load_boxed
 from patchwash.models.detection_metrics import found_again, score_detections
 from patchwash.models.small_detector import load_small_detector
 from patchwash.models.wrapped_detector import resized
+from patchwash.scene.figure import BUILDS, POSES, Figure
+from patchwash.scene.stage import Scene
+from patchwash.scene.view import FIELD_OF_VIEW
 
 SIDE, FILL, SQUARE = 256, 0.7, 0.25
+VIEWS, CLOTHES = 6, {"Plain": None, "One random colour": 1, "Random blotches": 32}
 
 
 def detector():
@@ -61,6 +69,31 @@ def _covered(crop, box, cover):
     return crop
 
 
+def figure(backgrounds="photos-eval"):
+    """Recall on the built-in figure, in every pose and build, from all sides, over photos"""
+    model, rng, hits = detector(), random.Random(0), defaultdict(list)
+    photos, generator = load_boxed(data(backgrounds)).images, torch.Generator().manual_seed(0)
+    for pose, build in product(POSES, BUILDS):
+        scene = Scene(Figure(pose, build).meshes())
+        for _ in range(VIEWS):
+            distance = (
+                scene.radius / math.tan(math.radians(FIELD_OF_VIEW / 2)) / rng.uniform(0.5, 0.9)
+            )
+            view = scene.orbit(rng.uniform(0, 360), rng.uniform(-5, 20), distance, SIDE)
+            photo = resized(rng.choice(photos)[None], [SIDE, SIDE])
+            for name, cells in CLOTHES.items():
+                look = None
+                if cells:
+                    cloth = resized(torch.rand(1, 3, cells, cells, generator=generator), [256, 256])
+                    look = {1: Figure(pose, build).meshes(cloth[0])[1].texture}
+                shown = scene.render(view, textures=look, background=photo)
+                hits[name].append(
+                    found_again(model(shown.images.clamp(0, 1))[0], shown.boxes, 0.5, 0.5)
+                )
+    header(*hits)
+    row(*(percent(torch.cat(each)) for each in hits.values()))
+
+
 def speed():
     """CPU milliseconds an image at 256 x 256, forward and backward, in batches of 8"""
     keep_freed_memory()
@@ -84,4 +117,4 @@ def _gradient_ms(function, images):
 
 
 if __name__ == "__main__":
-    run_sections(accuracy, squares, speed)
+    run_sections(accuracy, squares, figure, speed)

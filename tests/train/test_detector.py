@@ -4,14 +4,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from patchwash.data.boxed import load_boxed
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.detection_metrics import score_detections
 from patchwash.models.small_detector import KIND, load_small_detector
-from patchwash.train import detector_scenes
+from patchwash.train import detector_scenes, figure_cutouts
 from patchwash.train.boxed_photos import OTHER, UNSURE, BoxedPhotos, Scene
 from patchwash.train.detector import train_detector
 
@@ -153,3 +153,14 @@ def test_the_command_trains_on_all_named_classes_and_keeps_its_output(cli, shape
         "post",
     )
     assert missing.status and "no box of the class 'cat'" in missing.err
+
+
+def test_a_pasted_figure_fills_its_box(monkeypatch):
+    monkeypatch.setattr(figure_cutouts, "POSES", ["arms-out"])
+    monkeypatch.setattr(figure_cutouts, "BUILDS", ["slim"])
+    rng = random.Random(0)
+    for cutout in figure_cutouts.figure_cutouts(64, rng):
+        empty = Scene(Image.new("RGB", (40, 128), "white"), np.zeros((0, 4)), np.zeros(0, int))
+        scene = detector_scenes._pasted(empty, cutout, 3, rng)
+        assert scene.labels.tolist() == [3]
+        np.testing.assert_allclose(scene.boxes[0], ImageOps.invert(scene.picture).getbbox(), atol=2)

@@ -19,11 +19,14 @@ def detector(
         list[str] | None,
         typer.Option("--class", help="A class to find; repeatable. By default, all named ones."),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1)] = 2400,
+    steps: Annotated[int, typer.Option(min=1)] = 2000,
     backbone: Annotated[
         str, typer.Option(help="The timm model to start from, or 'none' for a tiny random one.")
     ] = "timm/mobilenetv3_small_100.lamb_in1k",
     size: Annotated[int, typer.Option(min=64, help="The short side that the network sees.")] = 256,
+    figure: Annotated[
+        bool, typer.Option(help="Let the class 'person' learn the built-in 3D figure too.")
+    ] = True,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -39,6 +42,7 @@ def detector(
             steps=steps,
             backbone=None if backbone.lower() == "none" else backbone,
             size=size,
+            figure=figure,
             seed=seed,
             on_step=update,
         )

@@ -17,6 +17,7 @@ from patchwash.train.boxed_photos import BoxedPhotos
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.detector_loss import detector_loss
 from patchwash.train.detector_scenes import Scenes
+from patchwash.train.figure_cutouts import figure_cutouts
 from patchwash.train.photos import to_tensor
 
 _BATCH_SIZE = 8
@@ -36,6 +37,7 @@ def train_detector(
     backbone: str | None,
     size: int,
     seed: int,
+    figure: bool = True,
     on_step: Callable[[int], None] | None = None,
 ) -> None:
     """Fine-tune a timm `backbone`, or with None train a tiny one. A repeated call resumes."""
@@ -49,6 +51,7 @@ def train_detector(
         "steps": steps,
         "backbone": backbone,
         "size": size,
+        "figure": figure,
         "seed": seed,
     }
     with isolated(f"cannot build a detector on the timm model {backbone!r}"), quiet():
@@ -61,7 +64,10 @@ def train_detector(
     weights = [each for each in net.parameters() if each.requires_grad]
     groups = [{"params": [w for w in weights if (w in pretrained) == old]} for old in (False, True)]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.02, foreach=True)
-    checkpoint, scenes = Checkpoint(output, recipe, net, [optimizer]), Scenes(photos, size)
+    checkpoint, cutouts = Checkpoint(output, recipe, net, [optimizer]), []
+    if figure and "person" in (names := [name.casefold() for name in class_names]):
+        cutouts = [(c, names.index("person")) for c in figure_cutouts(size, random.Random(seed))]
+    scenes = Scenes(photos, size, cutouts)
 
     for step in checkpoint.remaining(steps):
         rng = random.Random(f"detector {seed} {step}")

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -13,15 +14,20 @@ from patchwash.train.photos import log_uniform
 _LEAST_VISIBLE = 0.4
 _LEAST_SIDE = 0.08  # of the scene, for a box's longer side
 _MOST_ZOOM = 3.0
-_AIMED = 0.75  # the share of crops that are around a wanted object
+_AIMED = 0.68  # the share of crops that are around a wanted object
 _GARMENTS = ((0.17, 0.55), (0.48, 0.92))  # from and to, down a box
 
 
 class Scenes:
-    """Draws square scenes, in which most objects fill a third of the height or more."""
+    """Draws square scenes, in which most objects fill a third of the height or more.
 
-    def __init__(self, photos: BoxedPhotos, side: int) -> None:
-        self.photos, self.side = photos, side
+    `cutouts` are RGBA pictures and their labels, to paste on crops that show no wanted object.
+    """
+
+    def __init__(
+        self, photos: BoxedPhotos, side: int, cutouts: Sequence[tuple[Image.Image, int]] = ()
+    ) -> None:
+        self.photos, self.side, self.cutouts = photos, side, cutouts
         self.subjects = [
             (index, box)
             for index, boxes in enumerate(photos.boxes)
@@ -78,7 +84,20 @@ class Scenes:
             zoom = self.side / min(photo.picture.size) * log_uniform(rng, 1, 2.5)
             slack = np.maximum(photo.picture.size - size / zoom, 0)
             centre = size / zoom / 2 + slack * (rng.random(), rng.random())
-        return _view(photo, centre, zoom, size, rng)
+        view = _view(photo, centre, zoom, size, rng)
+        if self.cutouts and (view.labels == OTHER).all() and rng.random() < 0.6:
+            return _pasted(view, *rng.choice(self.cutouts), rng)
+        return view
+
+
+def _pasted(scene: Scene, cutout: Image.Image, label: int, rng: random.Random) -> Scene:
+    width, height = scene.picture.size
+    zoom = min(height * rng.uniform(0.3, 0.98) / cutout.height, width / cutout.width)
+    cutout = cutout.resize((round(zoom * cutout.width), round(zoom * cutout.height)))
+    left, top = rng.randint(0, width - cutout.width), rng.randint(0, height - cutout.height)
+    scene.picture.paste(cutout, (left, top), cutout)
+    box = left, top, left + cutout.width, top + cutout.height
+    return Scene(scene.picture, np.vstack([scene.boxes, box]), np.append(scene.labels, label))
 
 
 def _view(
