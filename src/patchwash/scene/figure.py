@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from patchwash.errors import PatchwashError
+from patchwash.errors import check_choice
 from patchwash.images import as_float
 from patchwash.scene.figure_file import BUILDS, METRES_PER_STEP, POSES, stored_figure
 from patchwash.scene.mesh import Mesh
@@ -22,9 +22,8 @@ class Figure:
     build: str = BUILDS[0]
 
     def __post_init__(self) -> None:
-        for kind, name, names in ("pose", self.pose, POSES), ("build", self.build, BUILDS):
-            if name not in names:
-                raise PatchwashError(f"unknown {kind} {name!r}: choose from {', '.join(names)}")
+        check_choice("pose", self.pose, POSES)
+        check_choice("build", self.build, BUILDS)
 
     def meshes(self, garment_texture: Tensor | None = None) -> list[Mesh]:
         """[skin, garments], on the device of the 3 x H x W texture. None gives plain clothes."""

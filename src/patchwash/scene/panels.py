@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from patchwash.data.atomic import atomic_path, write_atomically
-from patchwash.errors import PatchwashError, check_at_least
+from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.images import check_images, to_picture
 from patchwash.scene.figure_file import stored_figure
 from patchwash.scene.textures import check_shape
@@ -54,11 +54,9 @@ def panels(names: str | Iterable[str] | None = None) -> list[Panel]:
     if names is None:
         return list(_all_panels())
     wanted = {names} if isinstance(names, str) else set(names)
-    known = {name for panel in _all_panels() for name in (panel.name, panel.garment)}
-    if unknown := wanted - known:
-        raise PatchwashError(
-            f"unknown panel {min(unknown)!r}: choose from {', '.join(sorted(known))}"
-        )
+    known = sorted({name for panel in _all_panels() for name in (panel.name, panel.garment)})
+    for name in wanted:
+        check_choice("panel", name, known)
     return [panel for panel in _all_panels() if wanted & {panel.name, panel.garment}]
 
 
@@ -78,7 +76,7 @@ def plain_texture(
     shirt: Sequence[float] | Tensor = (0.62, 0.2, 0.18),
     trousers: Sequence[float] | Tensor = (0.2, 0.27, 0.42),
 ) -> Tensor:
-    """3 x H x W in two RGB colours, which fill the gaps too, so that seams stay unseen from afar."""
+    """3 x H x W in two RGB colours, which fill the gaps too, or seams would show from afar."""
     check_at_least(2, resolution=resolution)
     colours = [torch.as_tensor(colour, dtype=torch.float32) for colour in (shirt, trousers)]
     if any(each.shape != (3,) or not each.clamp(0, 1).equal(each) for each in colours):
@@ -125,11 +123,8 @@ def _page(panel: Panel, picture: Image.Image, allowance: float) -> "Figure":
     width, height = np.ceil(seam.max(0) + border)
     density = max(1, max(picture.size) / side)
     size = round(width * density), round(height * density)
-    left, top, x_scale, y_scale = (
-        origin[0],
-        side - origin[1] - height,
-        *np.divide(picture.size, side),
-    )
+    left, top = origin[0], side - origin[1] - height
+    x_scale, y_scale = picture.width / side, picture.height / side
     window = left * x_scale, top * y_scale, (left + width) * x_scale, (top + height) * y_scale
     cloth = np.array(
         picture.transform(size, Image.Transform.EXTENT, window, Image.Resampling.BILINEAR)
@@ -148,7 +143,7 @@ def _page(panel: Panel, picture: Image.Image, allowance: float) -> "Figure":
     axes, extent = page.add_axes((0, 0, 1, 1)), (0, width, 0, height)
     axes.imshow(cloth, extent=extent, interpolation="none", aspect="auto")
     for colour, style in ("white", "solid"), ("black", "dashed"):  # shows on any cloth
-        line = {"colors": colour, "linestyles": style, "linewidths": 1}
+        line: dict[str, Any] = {"colors": colour, "linestyles": style, "linewidths": 1}
         axes.contour(distance, [allowance + 0.01], extent=extent, origin="upper", **line)
     axes.plot([_MARGIN_MM, _MARGIN_MM + _RULER_MM], [12, 12], "k|-", solid_capstyle="butt")
     note = (
