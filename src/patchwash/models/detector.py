@@ -22,7 +22,7 @@ class Detections(TypedDict):
 
 @dataclass(frozen=True)
 class Candidates:
-    """Every box before thresholds and NMS, all differentiable.
+    """The boxes before thresholds and NMS, all differentiable.
 
     Probabilities are kept as log-odds, because those of a sure detector round to 1.
     """

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -34,16 +34,23 @@ class WrappedDetector(Detector):
     @abstractmethod
     def _candidates(self, images: Tensor) -> Candidates: ...
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """What a library cached in inference mode would break every later gradient."""
+        wanted = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(wanted), frozen(self.net):
+            yield
+
     @torch.no_grad()
     def detect(self, images: Tensor, threshold: float | None) -> list[Detections]:
-        with frozen(self.net):
+        with self._running():
             return self._detect(_rgb(images), threshold)
 
     def candidates(self, images: Tensor) -> Candidates:
         if not len(images):  # few networks take an empty batch
             blank = vars(self.candidates(images.new_zeros(1, *images.shape[1:])))
             return Candidates(**{key: each[:0] for key, each in blank.items() if each is not None})
-        with frozen(self.net):
+        with self._running():
             return self._candidates(_rgb(images))
 
     @torch.inference_mode(False)
