@@ -88,9 +88,12 @@ def render(
         drawn = scene.render(view, background=behind, shading=shading)
         return to_picture(drawn.images[0]), drawn.boxes[0].tolist()
 
+    picture, box = draw(azimuth)
+
     def turn() -> Iterator["Image"]:
+        yield picture
         with progress_bar("Rendering", count) as update:
-            for number in range(count):
+            for number in range(1, count):
                 yield draw(azimuth + 360 * number / count)[0]
                 update(number + 1)
 
@@ -98,7 +101,6 @@ def render(
         save_animation(output, turn(), _FRAMES_A_SECOND)
         print(f"{count} frames: see {output}")
         return
-    picture, box = draw(azimuth)
     if not any(box):
         raise PatchwashError("nothing is in view: change --distance or the angles")
     with atomic_path(output) as partial:

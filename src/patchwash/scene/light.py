@@ -10,7 +10,7 @@ from torch import Tensor
 from patchwash.errors import PatchwashError
 from patchwash.scene.mesh import Mesh
 from patchwash.scene.textures import pick
-from patchwash.scene.visibility import Visibility, transform, unit
+from patchwash.scene.visibility import Visibility, reflected, transform, unit
 
 Strength = float | tuple[float, float, float]
 
@@ -33,33 +33,24 @@ class Light:
             if strength.shape not in ((), (3,)) or not (strength >= 0).all():
                 raise PatchwashError(f"{name} must be one or three numbers from 0 up")
 
-    def reflect(self, mesh: Mesh, normals: Tensor, rays: Tensor) -> tuple[Tensor, Tensor]:
+    def reflect(self, mesh: Mesh, directions: Tensor) -> tuple[Tensor, Tensor]:
         """A colour c is seen as `gain * c + glare`. Both are 1 or 3 x P.
 
-        `normals` and the `rays` from the camera are 3 x P unit vectors in the camera's axes.
+        `directions` are as `Fragments.directions` gives them.
         """
-        right, up, back = self.direction
-        lamp = unit(normals.new_tensor([[right], [-up], [-back]]))
-        ambient, diffuse, specular = (
-            normals.new_tensor(each).view(-1, 1)
-            for each in (self.ambient, self.diffuse, self.specular)
-        )
-        facing = (normals * lamp).sum(0).clamp_min_(0)
-        mirrored = (lamp - 2 * facing * normals).mul_(rays).sum(0)
+        lamp = np.multiply(self.direction, (1, -1, -1)) / math.hypot(*self.direction)
+        facing, alignment = (directions * directions.new_tensor(lamp[:, None])).sum(1)
         # The bounds keep clear of subnormal numbers, which are slow.
-        highlight = mirrored.clamp_(1e-9, 1).log_().mul_(mesh.shininess).clamp_min_(-40).exp_()
-        return ambient + diffuse * facing, highlight.mul_(facing.sign()) * (
-            mesh.specular * specular
-        )
+        power = alignment.clamp_(1e-9, 1).log_().mul_(mesh.shininess).clamp_min_(-40)
+        highlight = power.exp_().mul_(facing.clamp_min_(0).sign())
+        strengths = np.broadcast_arrays(self.ambient, self.diffuse, self.specular)
+        ambient, diffuse, specular = directions.new_tensor(np.reshape(strengths, (3, -1, 1)))
+        return (diffuse * facing).add_(ambient), highlight * (mesh.specular * specular)
 
 
 def phong(light: Light, seen: Visibility, index: int) -> tuple[Tensor, Tensor]:
     """Light each fragment of a mesh by its own normal."""
-    part, width = seen.parts[index], seen.view.size[1]
-    row = part.pixel // width
-    pixels = torch.stack([part.pixel - row * width, row, torch.ones_like(row)]).float()
-    rays = unit(transform(pixels.new_tensor(np.linalg.inv(seen.view.intrinsics)), pixels))
-    return light.reflect(seen.meshes[index], part.normals.float(), rays)
+    return light.reflect(seen.meshes[index], seen.parts[index].directions())
 
 
 def gouraud(light: Light, seen: Visibility, index: int) -> tuple[Tensor, Tensor]:
@@ -69,12 +60,12 @@ def gouraud(light: Light, seen: Visibility, index: int) -> tuple[Tensor, Tensor]
     corners = (part.spots.corners(mesh.faces) + geometry.first_vertex[index]).flatten()
     rays = unit(transform(pose[:, :3], pick(geometry.vertices, corners)) + pose[:, 3:])
     normals = transform(pose[:, :3], pick(geometry.normals, corners)).view(3, 3, -1)
-    weights, seen_side = part.spots.corner_weights(), part.normals.float()
+    weights, seen_side = part.spots.corner_weights(), part.directions()[0]
     side = ((normals * weights).sum(1) * seen_side).sum(0).sign()
     normals = unit(normals * side + 1e-4 * seen_side[:, None]).flatten(1)
     gain, glare = (
         (each.view(len(each), 3, -1) * weights).sum(1)
-        for each in light.reflect(mesh, normals, rays)
+        for each in light.reflect(mesh, torch.stack([normals, reflected(rays, normals)]))
     )
     return gain, glare
 

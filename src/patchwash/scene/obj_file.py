@@ -20,11 +20,12 @@ from patchwash.data.pictures import describe_failure, read_rgb
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float
 from patchwash.scene.mesh import Mesh
+from patchwash.scene.polygon import triangulate
 from patchwash.scene.textures import Texture, UVTexture, VertexTexture
 
 _GREY = 0.7
 _CREASE_COSINE = 0.77
-_MAP_OPTIONS = re.compile(r"^(-(imfchan \w|\w+( (on|off|[-+]?[\d.]+))+) )+")
+_MAP_OPTION = re.compile(r"-(\w+)((?: (?:on|off|[rgbmlz]|[-+]?[\d.]+)(?= ))+) ")
 
 
 def load_meshes(path: Path | str, materials: bool = True) -> list[Mesh]:
@@ -37,13 +38,13 @@ def load_meshes(path: Path | str, materials: bool = True) -> list[Mesh]:
         if path.suffix.lower() != ".obj":
             raise PatchwashError("only OBJ files are supported: export it as one")
         text = _tidy(path)
-        known = _materials(path, text) if materials else {}
+        known = _materials(path, text) if materials else None
         picture = cache(read_image)
         meshes = []
         for name, part in _parts(text).items():
-            if known and name and name not in known and name not in ("(null)", "None"):
+            if known is not None and name not in (*known, "", "(null)", "None"):
                 raise PatchwashError(f"its MTL file has no material {name!r}")
-            meshes.append(_mesh(part, known.get(name, {}), picture))
+            meshes.append(_mesh(part, (known or {}).get(name, {}), picture))
     except Exception as error:  # trimesh raises whatever NumPy does
         raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
     return meshes
@@ -70,6 +71,8 @@ def _parts(text: str) -> dict[str, dict[str, Any]]:
     material = ""
     for line in text.split("\n"):
         key, _, rest = line.partition(" ")
+        if key == "v" and rest.count(" ") < 2:
+            raise PatchwashError("a vertex is not three finite numbers")
         if key in points:
             points[key].append(line)
         elif key == "usemtl":
@@ -98,21 +101,36 @@ def _face(corners: str, points: dict[str, list[str]]) -> str:
         checked.append("/".join(indices))
     if len(checked) < 3:
         raise PatchwashError("a face has fewer than three corners: is the file cut short?")
-    # As triangles, because trimesh misreads some mixes of polygons.
-    fan = range(1, len(checked) - 1)
-    return "\n".join(f"f {checked[0]} {checked[k]} {checked[k + 1]}" for k in fan)
+    if len(checked) == 3:
+        return "f " + " ".join(checked)
+    # trimesh would fill in a concave polygon, and misreads some mixes of polygons.
+    outline = [points["v"][int(corner.split("/")[0]) - 1].split()[1:4] for corner in checked]
+    return "\n".join(
+        f"f {checked[a]} {checked[b]} {checked[c]}"
+        for a, b, c in triangulate([tuple(map(float, point)) for point in outline])
+    )
 
 
-def _materials(path: Path, text: str) -> dict[str, dict[str, Any]]:
-    found = {}
-    for names in re.findall(r"^mtllib (.+)", text, re.M):
+def _materials(path: Path, text: str) -> dict[str, dict[str, Any]] | None:
+    """By name, or None if the file names no library."""
+    libraries, found = re.findall(r"^mtllib (.+)", text, re.M), {}
+    for names in libraries:
         for name in re.split(r"(?i)(?<=\.mtl) ", names):
             library = _beside(path, name)
             # Under another key, trimesh hands back the picture's name and does not open it.
             lines = re.sub(r"(?im)^map_kd ", "picture ", _tidy(library))
             for key, material in parse_mtl(lines).items():
                 found[key] = material | {"library": library}
-    return found
+    return found if libraries else None
+
+
+def _map_statement(text: str) -> tuple[str, list[float], list[float]]:
+    """A picture's file name, and the scale and offset of its UV coordinates."""
+    given = {}
+    while option := _MAP_OPTION.match(text):
+        given[option[1]], text = option[2].split(), text[option.end() :]
+    scale, offset = [*given.get("s", []), 1, 1][:2], [*given.get("o", []), 0, 0][:2]
+    return text, [float(each) for each in scale], [float(each) for each in offset]
 
 
 def _beside(path: Path, name: str) -> Path:
@@ -124,12 +142,14 @@ def _beside(path: Path, name: str) -> Path:
         for other in sorted(folder.iterdir()):
             if other.name.lower() == named.name.lower() and other.is_file():
                 return other
-    raise PatchwashError(f"{path.name} needs {name}, which is missing")
+    raise PatchwashError(
+        f"{path.name} needs {name}, which is missing: add it, or leave out the materials"
+    )
 
 
 def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
     vertices, faces = part["vertices"], part["faces"]
-    if vertices.shape[1] != 3 or not np.isfinite(vertices).all():
+    if not np.isfinite(vertices).all():
         raise PatchwashError("a vertex is not three finite numbers")
     uvs, painted = getattr(part["visual"], "uv", None), part.get("vertex_colors")
     if uvs is not None and not np.isfinite(uvs).all():
@@ -151,8 +171,8 @@ def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
     if uvs is not None and ("picture" in material or painted is None):
         image = colours[0].view(3, 1, 1)
         if "picture" in material:
-            name = _MAP_OPTIONS.sub("", " ".join(material["picture"]))
-            image = picture(_beside(material["library"], name))
+            name, scale, offset = _map_statement(" ".join(material["picture"]))
+            image, uvs = picture(_beside(material["library"], name)), uvs * scale + offset
         texture = UVTexture(image, torch.tensor(uvs).float(), torch.tensor(faces))
     elif "picture" in material and painted is None:
         raise PatchwashError(f"material {material['name']!r} has a picture, but faces without UVs")

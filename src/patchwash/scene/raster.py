@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from patchwash.scene.textures import Spots, pick
 
@@ -66,17 +67,20 @@ def nearest(triangles: Triangles, height: int, width: int, near: float) -> Tenso
         step, at_zero = nearness[0], nearness[2].addcmul_(nearness[1], rows)
         row_start = y * width
         for row, column in _runs(left.long(), right.sub_(left).clamp_min_(0).long()):
-            inverse = at_zero.gather(0, row).addcmul_(step.gather(0, row), column.float())
+            inverse = at_zero.index_select(0, row).addcmul_(
+                step.index_select(0, row), column.float()
+            )
+            inverse = functional.threshold_(inverse.neg_(), -1 / near, 1).neg_()  # too near: -1
             # Positive floats sort as their bits do, and negative ones lose to an empty point.
-            key = inverse.masked_fill_(inverse > 1 / near, -1).view(torch.int32).long()
-            key = torch.add(face.gather(0, row), key, alpha=1 << 32)
-            keys.scatter_reduce_(0, column.add_(row_start.gather(0, row)), key, "amax")
+            key = inverse.view(torch.int32).long()
+            key = torch.add(face.index_select(0, row), key, alpha=1 << 32)
+            keys.scatter_reduce_(0, column.add_(row_start.index_select(0, row)), key, "amax")
     return keys.view(height, width)
 
 
 def face_and_nearness(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The face's index, and 1 / z."""
-    return keys & 0xFFFFFFFF, (keys >> 32).int().view(torch.float32)
+    return (keys & 0xFFFFFFFF).int(), (keys >> 32).int().view(torch.float32)
 
 
 def _rows(triangles: Triangles, height: int, near: float) -> tuple[Tensor, Tensor]:
@@ -105,7 +109,10 @@ def _runs(firsts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     marks = torch.arange(0, int(ends[-1]), CHUNK, device=ends.device)
     cuts = torch.searchsorted(ends, marks, right=True).unique().tolist()
     for low, high in pairwise([*cuts, len(counts)]):
-        owner = torch.repeat_interleave(counts[low:high]).add_(low)
-        last = int(ends[high - 1])
-        numbers = torch.arange(last - len(owner), last, device=ends.device)
-        yield owner, numbers.add_(origins.gather(0, owner))
+        first, last = int(ends[low] - counts[low]), int(ends[high - 1])
+        # This is `repeat_interleave`, in a third of its time.
+        steps = ends.new_zeros(last - first + 1)
+        steps.scatter_add_(0, ends[low:high] - first, ends.new_ones(1).expand(high - low))
+        owner = steps[:-1].cumsum(0).add_(low)
+        numbers = torch.arange(first, last, device=ends.device)
+        yield owner, numbers.add_(origins.index_select(0, owner))

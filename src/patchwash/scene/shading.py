@@ -59,16 +59,18 @@ def shade(
     for (number, index), colour in zip(places, colours, strict=True):
         part = seen[number].parts[index]
         gain, glare = SHADINGS[shading](lights[number], seen[number], index)
-        paints.append((colour * gain + glare).clamp(0, 1) * part.coverage)
+        paints.append(torch.addcmul(glare, colour, gain).clamp(0, 1) * part.coverage)
         pixel = part.pixel.long()
         targets.append(pixel + (channels + number * 3 * height * width))
         masks[number, index].scatter_add_(0, pixel, part.coverage)
 
     behind = _behind(background, (count, 3, height, width), boxes)
-    images = (behind * (1 - masks.sum(1, keepdim=True)).clamp_min_(0)).flatten()
+    paint = joined(paints).flatten() if paints else boxes.new_empty(0)
+    # Filled in place, and flat, because a change to a view would cost three more copies.
+    images, uncovered = paint.new_empty(count * 3 * height * width), masks.sum(1, keepdim=True)
+    torch.mul(behind, uncovered.neg_().add_(1).clamp_min_(0), out=images.view(count, 3, -1))
     if paints:
-        paint = joined(paints).flatten()
-        images = images.to(paint.dtype).scatter_add(0, joined(targets).flatten(), paint)
+        images.scatter_add_(0, joined(targets).flatten(), paint)
     return Rendering(
         images.view(count, 3, height, width), masks.unflatten(2, (height, width)), boxes
     )
@@ -96,12 +98,13 @@ def _worn(seen: Visibility, replaced: Textures) -> list[Texture]:
 
 def _behind(background: Tensor | Sequence[float], shape: tuple[int, ...], like: Tensor) -> Tensor:
     """N x 3 x pixels, or what broadcasts to it."""
-    if not isinstance(background, Tensor):
-        return like.new_tensor(background).view(1, 3, 1)
-    photos = background[None] if background.ndim == 3 else background
+    photos = background if isinstance(background, Tensor) else like.new_tensor(background)
+    if photos.ndim < 2:
+        photos = photos.view(-1, 1, 1)
+    photos = photos[None] if photos.ndim == 3 else photos
     check_images(photos)
-    if photos.shape[2:] != shape[2:] or len(photos) not in (1, shape[0]):
+    if photos.shape[2:] not in (shape[2:], (1, 1)) or len(photos) not in (1, shape[0]):
         raise PatchwashError(
             f"backgrounds must be {shape} like the views, not {tuple(photos.shape)}"
         )
-    return photos.to(like.device).flatten(2).expand(-1, 3, -1)
+    return photos.detach().to(like.device).flatten(2).expand(-1, 3, -1)

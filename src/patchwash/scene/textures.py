@@ -23,7 +23,8 @@ class Spots(NamedTuple):
 
     def corners(self, faces: Tensor) -> Tensor:
         """3 x P: the rows of an F x 3 table that belong to the spots."""
-        return faces.index_select(0, self.face).T.contiguous()
+        places = 3 * self.face + torch.arange(3).to(self.face)[:, None]
+        return faces.flatten().index_select(0, places.flatten()).view(3, -1)
 
     def corner_weights(self) -> Tensor:
         """3 x P, moved into the face where a pixel's centre lies just outside it."""
@@ -75,13 +76,13 @@ class UVTexture(Texture):
         check_shape("uv_faces", self.uv_faces, faces, 3, floating=False)
 
     def taps(self, faces: Tensor, spots: Spots) -> Taps:
-        corners = pick(self.uvs.T.to(spots.weights.dtype), spots.corners(self.uv_faces))
+        corners = pick(self.uvs.detach().T.to(spots.weights.dtype), spots.corners(self.uv_faces))
         sides = corners[:, 1:] - corners[:, :1]
         points = corners[:, 0] + (sides * spots.weights).sum(1)
         slopes = (sides[:, :, None] * spots.slopes).sum(1)
         if self.offsets is not None:
             grid = torch.stack([2 * points[0] - 1, 1 - 2 * points[1]], 1)[None, None]
-            field = self.offsets[None].to(points)
+            field = self.offsets[None].detach().to(points)
             moves = functional.grid_sample(field, grid, padding_mode="border", align_corners=False)
             points = points + moves[0, :, 0]
         scale = points.new_tensor([[self.repeats[0]], [-self.repeats[1]]])  # rows run down
@@ -151,9 +152,10 @@ def colours_at(requests: Sequence[tuple[Texture, Tensor, Spots]]) -> list[Tensor
     found: dict[int, Tensor] = {}
     for numbers in sharing.values():
         taps = [texture.taps(*where) for texture, *where in (requests[n] for n in numbers)]
-        indices, weights = (joined(each) for each in zip(*taps, strict=True))
-        table = requests[numbers[0]][0].table(int(indices.max()))
-        colours = (pick(table, indices) * weights).sum(1)
+        together = Taps(*(joined(each) for each in zip(*taps, strict=True)))
+        colours = together.read(requests[numbers[0]][0].table(int(together.indices.amax())))
+        if colours.detach().amax() > 2:
+            raise PatchwashError("a texture's colours must lie in [0, 1]: divide them by 255")
         counts = [each.indices.shape[1] for each in taps]
         found.update(zip(numbers, colours.split(counts, 1), strict=True))
     return [found[number] for number in range(len(requests))]
@@ -162,7 +164,7 @@ def colours_at(requests: Sequence[tuple[Texture, Tensor, Spots]]) -> list[Tensor
 def pick(table: Tensor, indices: Tensor) -> Tensor:
     """`table[:, indices]`, several times faster on a CPU, both forward and backward."""
     rows = len(table)
-    return table.gather(1, indices.flatten().expand(rows, -1)).view(rows, *indices.shape)
+    return table.gather(1, indices.flatten().long().expand(rows, -1)).view(rows, *indices.shape)
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from patchwash.scene.view import View
 # Samples of one pixel are shaded as one unless their faces differ by more than these.
 _CREASE_COSINE = 0.7
 _GAP_IN_PIXELS = 4.0
+_UNIT = 32000
 
 
 class Geometry(NamedTuple):
@@ -37,7 +38,7 @@ class Geometry(NamedTuple):
         faces = torch.cat([m.faces.T + first_vertex[i] for i, m in enumerate(meshes)], 1)
         first, second, third = pick(vertices, faces).unbind(1)
         flat = unit(cross(unit(second - first), unit(third - first)))
-        owner = torch.repeat_interleave(counts[1:, 1]).to(faces.device)
+        owner = torch.repeat_interleave(counts[1:, 1]).int().to(faces.device)
         return cls(meshes, vertices, normals, faces, flat, owner, first_vertex, first_face)
 
 
@@ -47,7 +48,11 @@ class Fragments(NamedTuple):
     pixel: Tensor  #: P, counted along the rows
     coverage: Tensor  #: P shares of a pixel
     spots: Spots
-    normals: Tensor  #: 3 x P in the camera's axes, on the side of the surface that it sees
+    packed: Tensor  #: `directions` in 16 bits
+
+    def directions(self) -> Tensor:
+        """2 x 3 x P in the camera's axes: normals of the side seen, and its rays' reflections."""
+        return self.packed.float().mul_(1 / _UNIT).view(2, 3, -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +69,7 @@ class Visibility:
     @property
     def nbytes(self) -> int:
         parts = self.parts.values()
-        return sum(t.nbytes for p in parts for t in (p.pixel, p.coverage, p.normals, *p.spots))
+        return sum(t.nbytes for p in parts for t in (p.pixel, p.coverage, p.packed, *p.spots))
 
 
 def find_visibility(geometry: Geometry, view: View, samples: int) -> Visibility:
@@ -87,8 +92,8 @@ def find_visibility(geometry: Geometry, view: View, samples: int) -> Visibility:
     kept = (nearness > 0) & ~whole
     kept[0] |= whole
     sample, which = kept.nonzero().unbind(1)
-    face = face.flatten().gather(0, sample * len(pixel) + which)
-    pixel, whole = pixel.gather(0, which), whole.gather(0, which).float()
+    face = face.flatten().index_select(0, sample * len(pixel) + which)
+    pixel, whole = pixel.index_select(0, which), whole.index_select(0, which).float()
     row = pixel // width
     column = pixel - row * width
     side = whole * (samples - 1) + 1  # of the fragment, in samples
@@ -99,15 +104,17 @@ def find_visibility(geometry: Geometry, view: View, samples: int) -> Visibility:
 
     spots = triangles.spots(face, x, y, side)
     normals = _normals(geometry, pose, triangles, spots)
+    rays = transform(lens.cpu().inverse().to(x), torch.stack([x, y, torch.ones_like(x)]))
+    packed = torch.cat([normals, reflected(unit(rays), normals)]).mul_(_UNIT).round_().short()
     pixel = ((row + top) * view.size[1] + column + left).int()
-    coverage, owner, parts = (side / samples).square(), geometry.owner.gather(0, face), {}
+    coverage, owner, parts = (side / samples).square(), geometry.owner.index_select(0, face), {}
     for index in owner.bincount().nonzero()[:, 0].tolist():
         own = (owner == index).nonzero()[:, 0]
-        own_face = (face.gather(0, own) - geometry.first_face[index]).int()
+        own_face = face.index_select(0, own) - geometry.first_face[index]
         slopes = pick(spots.slopes.flatten(0, 1), own).view(2, 2, -1)
         own_spots = Spots(own_face, pick(spots.weights, own), slopes)
         parts[index] = Fragments(
-            pixel.gather(0, own), coverage.gather(0, own), own_spots, pick(normals, own).half()
+            pixel.index_select(0, own), coverage.index_select(0, own), own_spots, pick(packed, own)
         )
     return Visibility(geometry, view, parts, box)
 
@@ -127,7 +134,7 @@ def _is_one_surface(geometry: Geometry, face: Tensor, nearness: Tensor, focal: f
     """For samples x P faces, whether no outline, overlap or crease runs through the pixel."""
     farthest, closest = nearness.amin(0), nearness.amax(0)
     lowest, highest = face.amin(0), face.amax(0)
-    one_mesh = geometry.owner.gather(0, lowest) == geometry.owner.gather(0, highest)
+    one_mesh = geometry.owner.index_select(0, lowest) == geometry.owner.index_select(0, highest)
     normals = pick(geometry.face_normals, face)
     smooth = (normals * normals[:, :1]).sum(0).amin(0) > _CREASE_COSINE
     joined = closest < farthest * (1 + _GAP_IN_PIXELS / focal)
@@ -148,6 +155,10 @@ def transform(matrix: Tensor, points: Tensor) -> Tensor:
     """`matrix @ points`, in full precision even under autocast or TF32."""
     x, y, z = matrix[:, :, None].unbind(1)
     return (x * points[0]).addcmul_(y, points[1]).addcmul_(z, points[2])
+
+
+def reflected(rays: Tensor, normals: Tensor) -> Tensor:
+    return torch.addcmul(rays, normals, (rays * normals).sum(0), value=-2)
 
 
 def unit(vectors: Tensor) -> Tensor:
