@@ -40,9 +40,9 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         indices, weights = context.saved_tensors
-        total = gradient.new_zeros(context.shape)
+        total, places = gradient.new_zeros(context.shape), indices.flatten().long()
         for channel, share in enumerate(gradient):
-            total[channel].index_add_(0, indices.flatten(), (weights * share).flatten())
+            total[channel].scatter_add_(0, places, (weights * share).flatten())
         return total, None, None
 
 

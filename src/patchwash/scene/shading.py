@@ -67,8 +67,9 @@ def shade(
     behind = _behind(background, (count, 3, height, width), boxes)
     paint = joined(paints).flatten() if paints else boxes.new_empty(0)
     # Filled in place, and flat, because a change to a view would cost three more copies.
-    images, uncovered = paint.new_empty(count * 3 * height * width), masks.sum(1, keepdim=True)
-    torch.mul(behind, uncovered.neg_().add_(1).clamp_min_(0), out=images.view(count, 3, -1))
+    images = paint.new_empty(count * 3 * height * width)
+    covered = masks.sum(1, keepdim=True).clamp_max_(1)
+    torch.addcmul(behind, behind, covered, value=-1, out=images.view(count, 3, -1))
     if paints:
         images.scatter_add_(0, joined(targets).flatten(), paint)
     return Rendering(
