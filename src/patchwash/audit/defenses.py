@@ -1,7 +1,8 @@
 """The defences under audit, whatever form they come in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -39,15 +40,8 @@ def prepare_defenses(
     """No defence, then the given ones: names, or modules that give images or logits."""
     bare = Victim(model)
     prepared = [Defense(NO_DEFENSE, None, bare)]
-    for name, module in defenses.items():
-        if isinstance(module, str):
-            module = _by_name(module, model, certified_side, sample.device)
-        if module is None:
-            continue
-        if name == NO_DEFENSE:
-            raise PatchwashError(f"the name {NO_DEFENSE!r} is kept for the undefended model")
-        if not isinstance(module, nn.Module):
-            raise PatchwashError(f"defence {name!r} must be an nn.Module, not {type(module)}")
+    by_name = partial(_by_name, model=model, side=certified_side, device=sample.device)
+    for name, module in defense_modules(defenses, by_name):
         if isinstance(module, PatchCleanser):
             victim = Victim(module.model).standing_in_for(module)
         elif _gives_logits(name, module, sample):
@@ -57,8 +51,23 @@ def prepare_defenses(
         else:
             victim = Victim(model, module)
         victim.try_out(sample, f"the model fails behind defence {name!r}")
-        prepared.append(Defense(str(name), module, victim))
+        prepared.append(Defense(name, module, victim))
     return prepared
+
+
+def defense_modules(
+    defenses: Defenses, by_name: Callable[[str], nn.Module | None]
+) -> Iterator[tuple[str, nn.Module]]:
+    for name, module in defenses.items():
+        if isinstance(module, str):
+            module = by_name(module)
+        if module is None:
+            continue
+        if name == NO_DEFENSE:
+            raise PatchwashError(f"the name {NO_DEFENSE!r} is kept for the undefended model")
+        if not isinstance(module, nn.Module):
+            raise PatchwashError(f"defence {name!r} must be an nn.Module, not {type(module)}")
+        yield str(name), module
 
 
 def defense_by_name(name: str, *also: str) -> nn.Module | None:

@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -17,10 +16,16 @@ _MOST_DOTS = 8
 
 
 def render_page(report: Json) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("patchwash", "audit"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals["draw"] = _draw
+    if "kind" in report:  # a classifier's report names none
+        return environment.get_template(f"{report['kind']}.html").render(**report)
     curves = _curves(report["defenses"], report["settings"])
-    return template.render(**report, curves=curves, draw=_draw)
+    return environment.get_template("page.html").render(**report, curves=curves)
 
 
 def _curves(defenses: Json, settings: Json) -> str | None:

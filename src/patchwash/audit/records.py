@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from patchwash.attacks.batch import Batch
@@ -64,7 +65,7 @@ def illustrate(victim: Victim, clean: Tensor, attacked: Tensor) -> dict[str, str
         images["mask"] = locate(attacked[None])[0].float()
     if victim.defense is not None:
         images["cleaned"] = victim.defend(attacked[None])[0]
-    return {name: _data_uri(image) for name, image in images.items()}
+    return {name: data_uri(to_picture(image)) for name, image in images.items()}
 
 
 def _rank(scores: Tensor, label: int) -> int:
@@ -83,8 +84,9 @@ def _localise(record: Record, mask: Tensor, truth: Tensor | None) -> None:
         record.precision = both / masked if masked else None
 
 
-def _data_uri(image: Tensor) -> str:
-    picture, file = to_picture(image), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+def data_uri(picture: Image.Image, longest: int = _THUMBNAIL) -> str:
+    """Shrinks the picture in place."""
+    file = io.BytesIO()
+    picture.thumbnail((longest, longest))
     picture.save(file, "JPEG", quality=88, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

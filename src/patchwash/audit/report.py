@@ -30,15 +30,19 @@ class Report(dict[str, Any]):
         write_atomically(Path(folder, "report.json"), json.dumps(self, indent=1).encode())
 
     def shortfalls(self, least: float) -> list[str]:
-        """Why the defences, or the bare model if there are none, do not keep this accuracy."""
+        """Why the defences, or the bare model if there are none, do not keep this worst case."""
+        measure = "recall" if "kind" in self else "accuracy"
         if not 0 <= least <= 1:
-            raise PatchwashError(f"the least accuracy must lie in [0, 1], not {least}")
+            raise PatchwashError(f"the least {measure} must lie in [0, 1], not {least}")
         defenses = list(self["defenses"].items())
         reasons = []
         for name, defense in defenses[1:] or defenses:
-            worst = defense["worst_case_accuracy"]["value"]
+            worst = defense[f"worst_case_{measure}"]["value"]
             if worst < least:
-                reasons.append(f"{name}: worst-case accuracy {worst:.1%} is under {least:.1%}")
+                reasons.append(f"{name}: worst-case {measure} {worst:.1%} is under {least:.1%}")
+            elif "kind" in self:
+                if defense["doubts"]:
+                    reasons.append(f"{name}: inconclusive: {'; '.join(defense['doubts'])}")
             elif least and not self["settings"]["differentiable"]:
                 reasons.append(f"{name}: a black box cannot be shown to keep {least:.1%}")
             elif least and (failed := failed_checks(defense)):

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import torch
 from torch import nn
@@ -26,15 +26,19 @@ from patchwash.data.digest import digest
 from patchwash.data.patch_file import StoredPatch, load_patches
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.classifier import find_classifier
+from patchwash.models.detector import library_of
 from patchwash.models.fit import Data, class_names_of, load_data_for
 from patchwash.models.hardware import device_of
 from patchwash.scene.pose import imagenet_patch_pose
 from patchwash.threats.ball import chosen_eps, parse_norm
 
+if TYPE_CHECKING:
+    from patchwash.audit.detectors.photos import DetectorData
+
 
 def run_audit(
     model: nn.Module,
-    data: Data,
+    data: "Data | DetectorData",
     defenses: Defenses | None = None,
     preset: str = "quick",
     *,
@@ -44,24 +48,50 @@ def run_audit(
     patch_count: int = 1,
     patch_size: int | None = None,
     target: int | None = None,
-    top_k: int = 3,
+    top_k: int | None = None,
     limit: int | None = None,
     already_attacked: bool = False,
+    label: int | str | None = None,
+    size: int | None = None,
+    scale: float | None = None,
     seed: int = 0,
     output: str | os.PathLike[str] | None = None,
     on_progress: Callable[[float, float, str], None] | None = None,
     **extras: Unpack[Extras],
 ) -> Report:
-    """Measure how a threat hurts `model`, with no defence and with each of `defenses`.
+    """Measure how a threat hurts a classifier or a detector, bare and behind each of `defenses`.
 
     With `output`, the report is saved in that folder, and a stopped run resumes from there.
-    See docs/audit.md for the settings.
+    See docs/audit.md and docs/detector-audit.md for the settings.
     """
     preset = preset.lower()
     check_choice("preset", preset, PRESETS)
     check_at_least(1, patch_count=patch_count, top_k=top_k, patch_size=patch_size, limit=limit)
     for name in extras:
         check_choice("option", name, Extras.__annotations__)
+    if _detects(model):
+        from patchwash.audit.detectors.run import audit_detector
+
+        owner = "a classifier's audit, and this is a detector"
+        _refuse(owner, eps=eps, target=target, top_k=top_k, patch_size=patch_size, **extras)
+        _refuse(owner, patch_count=patch_count > 1, already_attacked=already_attacked)
+        return audit_detector(
+            model,
+            cast("DetectorData", data),
+            defenses,
+            preset,
+            threat=threat,
+            patches=patches,
+            label=label,
+            size=size,
+            scale=scale,
+            limit=limit,
+            seed=seed,
+            output=output,
+            on_progress=on_progress,
+        )
+    owner = "a detector's audit, and this is a classifier"
+    _refuse(owner, **{"class (label)": label}, size=size, scale=scale)
     norm = None
     if threat.lower() in ("patch", "patches"):
         _refuse("the threats linf, l2 and l0", eps=eps, **extras)
@@ -72,7 +102,10 @@ def run_audit(
     ready_made = load_patches(Path(patches)) if patches else []
     limit = limit or PRESETS[preset].images
     images = load_data_for(
-        model, data, limit and limit + MOST_TRAINING_IMAGES, check_accuracy=not already_attacked
+        model,
+        cast(Data, data),
+        limit and limit + MOST_TRAINING_IMAGES,
+        check_accuracy=not already_attacked,
     )
     device = device_of(model)
     sample = read_batch(images, [0], device)
@@ -116,7 +149,7 @@ def run_audit(
         "images": campaign.count,
         "image_shape": list(shape),
         "preset": {"name": preset, **asdict(campaign.preset)},
-        "top_k": min(top_k, classes - 1),
+        "top_k": min(top_k or 3, classes - 1),
         "seed": seed,
         "differentiable": campaign.differentiable,
         "already_attacked": already_attacked,
@@ -144,6 +177,12 @@ def run_audit(
         report.save(folder)
     journal.discard()
     return report
+
+
+def _detects(model: nn.Module) -> bool:
+    if isinstance(model, nn.Sequential) and any(map(library_of, model)):
+        raise PatchwashError("give the detector alone, and what stands before it in `defenses`")
+    return library_of(model) is not None
 
 
 def _refuse(owner: str, **settings: Any) -> None:

@@ -14,11 +14,11 @@ def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
     bare = defenses[NO_DEFENSE]
     if settings["already_attacked"]:
         return [
-            f"{_subject(name)}, the model is right on {_percent(each['unaware_accuracy'])} of "
+            f"{_subject(name)}, the model is right on {percent(each['unaware_accuracy'])} of "
             "these images. No further attack was run."
             for name, each in defenses.items()
         ]
-    clean, worst = (_percent(bare[key]) for key in ("clean_accuracy", "worst_case_accuracy"))
+    clean, worst = (percent(bare[key]) for key in ("clean_accuracy", "worst_case_accuracy"))
     changes = settings["changes"]
     outcome = (
         f"accuracy is {clean}, and {worst} is shown to survive {changes}"
@@ -48,7 +48,7 @@ def _compare(name: str, defended: Json, bare: Json, patches: bool) -> str:
     if worst == "helps" and failed_checks(defended):
         worst = "is not shown to help"
     figures = {
-        key: f"{_percent(defended[key])} with it, {_percent(bare[key])} without"
+        key: f"{percent(defended[key])} with it, {percent(bare[key])} without"
         for key in ("clean_accuracy", "unaware_accuracy", "worst_case_accuracy")
     }
     pasted = (
@@ -61,8 +61,11 @@ def _compare(name: str, defended: Json, bare: Json, patches: bool) -> str:
 
 
 def _effect(broken: set[int], broken_without: set[int]) -> str:
-    """A sign test on the images where the two pipelines differ."""
-    saved, lost = len(broken_without - broken), len(broken - broken_without)
+    return effect(len(broken_without - broken), len(broken - broken_without))
+
+
+def effect(saved: int, lost: int) -> str:
+    """A sign test on the images where two pipelines differ."""
     if not saved + lost or binomtest(saved, saved + lost).pvalue >= 0.05:
         return "gives no clear help"
     return "helps" if saved > lost else "does harm"
@@ -83,5 +86,5 @@ def _subject(name: str) -> str:
     return "Without a defence" if name == NO_DEFENSE else f"With {name}"
 
 
-def _percent(figure: Json) -> str:
+def percent(figure: Json) -> str:
     return f"{figure['value']:.0%}"

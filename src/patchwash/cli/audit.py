@@ -12,8 +12,14 @@ from patchwash.cli.console import print_error, printable, progress_bar
 
 
 def audit(
-    model: options.Model,
-    data: options.Data,
+    model: Annotated[str, typer.Option(help=f"A classifier or a detector: {options.MODEL_HELP}")],
+    data: Annotated[
+        Path,
+        typer.Option(
+            help=f"{options.DATA_HELP} For a detector, photos with COCO JSON, YOLO text or "
+            "no labels."
+        ),
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder for report.json and report.html.")
     ],
@@ -51,7 +57,23 @@ def audit(
         int | None, typer.Option(min=1, help="Of trained patches; by default 50 px at 224 px.")
     ] = None,
     target: options.Target = None,
-    top_k: Annotated[int, typer.Option(min=1)] = 3,
+    top_k: Annotated[int | None, typer.Option(min=1, help="By default 3.")] = None,
+    label: Annotated[
+        str | None,
+        typer.Option("--class", help="Detectors: the class to hide; by default person."),
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(
+            min=32,
+            help="Detectors: the short side that the network sees. By default its own, but "
+            "256 for a library's detector in the quick preset.",
+        ),
+    ] = None,
+    scale: Annotated[
+        float | None,
+        typer.Option(help="Detectors: a patch's side over its box's diagonal; by default 0.25."),
+    ] = None,
     limit: options.Limit = None,
     already_attacked: Annotated[
         bool, typer.Option("--already-attacked", help="Score photos of a print as they are.")
@@ -61,8 +83,8 @@ def audit(
         typer.Option(
             min=0,
             max=100,
-            help="Exit with 1 unless every defence keeps this worst-case accuracy (0.6, or 60) "
-            "and passes its sanity checks.",
+            help="Exit with 1 unless every defence keeps this worst-case accuracy or recall (0.6, "
+            "or 60) and passes its sanity checks.",
         ),
     ] = None,
     seed: options.Seed = 0,
@@ -73,12 +95,13 @@ def audit(
         options.check_output(output / name, overwrite)
     from patchwash.audit.run import run_audit
     from patchwash.models.load import load_classifier
+    from patchwash.models.load_detector import is_detector, load_detector
 
-    classifier = load_classifier(model)
+    audited = load_detector(model) if is_detector(model) else load_classifier(model)
     names = [name.strip() for each in defense or () for name in each.split(",")]
     with progress_bar("Preparing") as update:
         report = run_audit(
-            classifier,
+            audited,
             data,
             {name: name for name in names} or None,
             preset,
@@ -92,10 +115,13 @@ def audit(
             patches=patches,
             patch_count=patch_count,
             patch_size=patch_size,
-            target=options.class_index(target, classifier.class_names),
+            target=options.class_index(target, audited.class_names),
             top_k=top_k,
             limit=limit,
             already_attacked=already_attacked,
+            label=label,
+            size=size,
+            scale=scale,
             seed=seed,
             output=output,
             on_progress=update,

@@ -37,9 +37,8 @@ MODEL_HELP = (
 )
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 Target = Annotated[str | None, typer.Option(help="The class to aim at, by index or name.")]
-Data = Annotated[
-    Path, typer.Option(help="Class folders, a folder with labels.csv, or MNIST-style IDX files.")
-]
+DATA_HELP = "Class folders, a folder with labels.csv, or MNIST-style IDX files."
+Data = Annotated[Path, typer.Option(help=DATA_HELP)]
 Limit = Annotated[int | None, typer.Option(min=1, help="Use at most this many images.")]
 
 
