@@ -1,5 +1,6 @@
 """Object detectors of transformers: the DETR families and YOLOS."""
 
+from contextlib import nullcontext
 from math import ceil
 from typing import Any
 
@@ -13,7 +14,10 @@ from patchwash.models import log_odds
 from patchwash.models.detector import Candidates, Detections
 from patchwash.models.hardware import weight_of
 from patchwash.models.hugging_face import detects_objects, load_pretrained, read_config
+from patchwash.models.true_gradient import TrueGradient
 from patchwash.models.wrapped_detector import WrappedDetector, extent, with_short_side
+
+_PLAIN = ("detr", "yolos")  # need no repair, which costs a Python call for each operation
 
 
 class HuggingFaceDetector(WrappedDetector):
@@ -35,7 +39,9 @@ class HuggingFaceDetector(WrappedDetector):
         pixels = inputs["pixel_values"].to(weight_of(self.net, images).dtype)
         mask = inputs.get("pixel_mask")
         padding = {} if mask is None or mask.all() else {"pixel_mask": mask}
-        output = self.net(pixel_values=pixels, return_dict=True, **padding)
+        repair = pixels.requires_grad and self.config.model_type not in _PLAIN
+        with TrueGradient() if repair else nullcontext():
+            output = self.net(pixel_values=pixels, return_dict=True, **padding)
         output.logits, output.pred_boxes = as_float(output.logits), as_float(output.pred_boxes)
         return output, pixels.shape[2:]
 
