@@ -1,11 +1,14 @@
 """Classifiers by name."""
 
+import json
 import logging
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import safe_open
 
 from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
@@ -17,7 +20,6 @@ from patchwash.models.model_file import (
     KIND,
     NETS,
     build,
-    is_ours,
     load_weights,
     net_name,
     with_origin,
@@ -27,6 +29,7 @@ from patchwash.models.user_code import as_classifier, load_attribute
 from patchwash.models.zoo import TIMM_SOURCES, load_timm, load_torchvision
 
 WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".h5", ".keras")
+DETECTOR_KIND = "a detector"
 
 
 def load_classifier(name: str | Path) -> Classifier:
@@ -85,7 +88,9 @@ def _load_from_library(name: str) -> Classifier:
 
 def _load_trained(name: str) -> Classifier:
     base, path = base_and_file(name)
-    if not is_ours(path):
+    if (kind := stored_kind(path)) == DETECTOR_KIND:
+        raise not_a_classifier(str(path))
+    if kind is None:
         raise only_weights(str(path))
     with isolated(f"cannot load {path}"):
         tensors, info = load_tensors(path, KIND)
@@ -113,6 +118,12 @@ def base_and_file(name: str) -> tuple[str, Path]:
         if (path := Path(name[start:]).expanduser()).is_file():
             return name[:start].removesuffix("+"), path
     raise PatchwashError(f"cannot load {name}: the file does not exist")
+
+
+def stored_kind(path: Path) -> str | None:
+    """What a safetensors file holds, if patchwash wrote it."""
+    with isolated(f"cannot read {path}"), safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get("patchwash", "{}")).get("kind")
 
 
 def only_weights(name: str) -> PatchwashError:

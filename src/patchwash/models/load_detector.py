@@ -1,12 +1,10 @@
 """Object detectors by name."""
 
 import copy
-import json
 import re
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from patchwash.errors import PatchwashError
@@ -16,8 +14,15 @@ from patchwash.models.detector_zoo import load_torchvision_detector
 from patchwash.models.hugging_face import detects_objects, read_config
 from patchwash.models.hugging_face_detector import load_hugging_face_detector, wrap_hugging_face
 from patchwash.models.isolation import isolated
-from patchwash.models.load import WEIGHT_FILES, base_and_file, names_code, only_weights, quiet
-from patchwash.models.model_file import is_ours
+from patchwash.models.load import (
+    WEIGHT_FILES,
+    base_and_file,
+    names_code,
+    only_weights,
+    quiet,
+    stored_kind,
+)
+from patchwash.models.model_file import KIND as CLASSIFIER_KIND
 from patchwash.models.torchvision_detector import TorchvisionDetector
 from patchwash.models.ultralytics_detector import UltralyticsDetector
 from patchwash.models.user_code import load_attribute
@@ -54,11 +59,8 @@ def is_detector(name: str | Path | nn.Module) -> bool:
     with isolated(f"cannot load {name}"), quiet():
         if name.lower().endswith(".safetensors"):
             base, path = base_and_file(name)
-            if base:
-                return is_detector(base)
-            with safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {}).get("patchwash", "{}"))
-            return header.get("kind") == small_detector.KIND
+            kind = stored_kind(path)
+            return is_detector(base) if base and not kind else kind == small_detector.KIND
         if names_code(name):
             return is_detector(load_attribute(name))
         if name.startswith("torchvision/"):
@@ -71,9 +73,11 @@ def _load(name: str) -> Detector:
     ending = Path(name).suffix.lower()
     if ending == ".safetensors":
         base, path = base_and_file(name)
+        if (kind := stored_kind(path)) == CLASSIFIER_KIND:
+            raise PatchwashError(f"{path} is a classifier, not a detector: use load_classifier")
         if base.startswith("torchvision/"):
             return load_torchvision_detector(base, path)
-        if base or not is_ours(path):
+        if base or not kind:
             raise only_weights(str(path))
         return small_detector.load_small_detector(path)
     if names_code(name):
@@ -82,6 +86,8 @@ def _load(name: str) -> Detector:
         raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
     if ending in WEIGHT_FILES:
         raise only_weights(name)
+    if ending == ".onnx":
+        raise PatchwashError(f"{name}: ONNX files open only as classifiers, with load_classifier")
     if name.startswith("torchvision/"):
         return load_torchvision_detector(name)
     if source := _hugging_face_source(name):
