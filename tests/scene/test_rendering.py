@@ -200,6 +200,19 @@ def test_gradcheck(form, shading):
     assert torch.autograd.gradcheck(render, values, fast_mode=True)
 
 
+@pytest.mark.parametrize("distances", [(9,), (0.3, 1, 3)])
+def test_gradcheck_of_a_large_pyramid(distances):
+    """Large levels are halved by a backward pass of their own, whether they are read or not."""
+    scene = Scene([mesh := square(random(3, 1, 1))])
+    views = [View.orbit(30, 10, distance, 24) for distance in distances]
+
+    def render(image):
+        return scene.render(views, textures={0: replace(mesh.texture, image=image)}).images
+
+    image = (0.1 + 0.6 * random(3, 128, 128)).double().requires_grad_()
+    assert torch.autograd.gradcheck(render, image, atol=1e-12, rtol=1e-5, fast_mode=True)
+
+
 @pytest.mark.parametrize(("shading", "error"), [("phong", 0.01), ("gouraud", 0.03)])
 @pytest.mark.parametrize("inside_out", [False, True])
 def test_a_ball_is_lit_by_phongs_formula(shading, error, inside_out):
@@ -274,6 +287,31 @@ def test_the_cache_keeps_recent_views_within_its_budget():
     assert scene.rasterise(first.view) is first and scene.rasterise(second.view) is not second
 
 
+def test_a_cached_view_follows_every_change_of_texture(monkeypatch):
+    mesh, view = square(random(3, 8, 8)), View.orbit(20, 10, 3, 16)
+    scene, own = Scene([mesh]), replace(mesh.texture, uvs=CORNERS.clone())
+
+    def check(texture):
+        drawn = scene.render(view, textures={0: texture}, light=FLAT, background=BLACK).images[0]
+        assert torch.equal(drawn, draw(replace(mesh, texture=texture), view))
+
+    changes = {"image": random(3, 8, 4), "repeats": (2, 1), "uv_faces": HALVES.flip(1)}
+    for name, value in (changes | {"uvs": CORNERS / 2, "offsets": random(2, 2, 2)}).items():
+        check(own)
+        check(replace(own, **{name: value}))
+    for texture in (to_atlas(mesh, 2), to_atlas(mesh, 3), to_vertex(mesh), own):
+        check(texture)
+    own.uvs.mul_(0.5)
+    check(own)
+    with torch.inference_mode():
+        passing = replace(own, uvs=CORNERS.clone())
+        check(passing)
+        passing.uvs.mul_(0.5)
+        check(passing)
+    monkeypatch.delattr(UVTexture, "taps")  # new colours need none
+    assert scene.render(view, textures={0: replace(own, image=own.image * 0)}).images.min() < 0.1
+
+
 def test_a_view_cached_during_inference_can_be_trained_on():
     scene = Scene([square(image := random(3, 8, 8).requires_grad_())])
     with torch.inference_mode():
@@ -306,6 +344,16 @@ def test_conversions_keep_the_picture_and_the_gradient():
             assert gradient.sum() == pytest.approx(
                 3 * float(expected.detach().sum(0).gt(0).sum()), 0.1
             )
+
+
+@pytest.mark.parametrize("size", [25, 47, 64])
+def test_a_faces_cell_holds_no_colour_of_its_neighbours(size):
+    mesh = replace(ball(0), texture=AtlasTexture(random(20, 1, 1, 3)))
+    baked, view = (
+        replace(mesh, texture=to_uv(mesh, size)),
+        View.orbit(0, 0, 2, 64, field_of_view=20),
+    )
+    assert torch.allclose(draw(baked, view, 1), draw(mesh, view, 1), atol=1e-4)
 
 
 def test_baking_a_texture_into_its_own_form_returns_it():

@@ -34,41 +34,54 @@ def to_vertex(mesh: Mesh) -> VertexTexture:
 def to_atlas(mesh: Mesh, resolution: int = 4) -> AtlasTexture:
     """`resolution` x `resolution` texels for each face."""
     check_at_least(1, resolution=resolution)
-    centres = (torch.arange(resolution) + 0.5) / resolution
+    # A picture's coarse levels mix in what lies beside a face, so it is read in smaller spots.
+    split = 2 if isinstance(mesh.texture, UVTexture) else 1
+    side = resolution * split
+    centres = (torch.arange(side) + 0.5) / side
     square = torch.stack(torch.meshgrid(centres, centres, indexing="xy")).flatten(1)
     lesser = torch.stack([square[0] < square[1], square[0] >= square[1]]).float()
-    slopes = (torch.eye(2)[:, :, None] - lesser / 2) / resolution
+    slopes = (torch.eye(2)[:, :, None] - lesser / 2) / side
     colours = _on_every_face(mesh, square - square.amin(0) / 2, slopes)
-    return AtlasTexture(colours.unflatten(1, (resolution, resolution)))
+    return AtlasTexture(colours.unflatten(1, (resolution, split, resolution, split)).mean((2, 4)))
 
 
 def to_uv(mesh: Mesh, size: int = 1024, layout: UVTexture | None = None) -> UVTexture:
     """A square picture in the UV coordinates of `layout`, or else with a cell for each face.
 
-    Texels outside every face copy the nearest inside one, so that filtering draws in no other
-    colour. Where faces overlap in the layout, one of them wins.
+    Texels outside every face continue their cell's face, or copy the nearest texel of the layout,
+    so that filtering draws in no other colour. Where faces overlap, one of them wins.
     """
     check_at_least(1, size=size)
-    uvs, uv_faces = (layout.uvs, layout.uv_faces) if layout else _cells(mesh, size)
     if layout:
         layout.check_fits(len(mesh.vertices), len(mesh.faces))
-    if uvs.min() < -1e-3 or uvs.max() > 1 + 1e-3:
-        raise PatchwashError("a layout to bake into must lie within 0 to 1")
-    u, v = uvs.float().T
-    points = torch.stack([u * size - 0.5, (1 - v) * size - 0.5, torch.ones_like(u)])
-    triangles = Triangles.between(pick(points, uv_faces.T))
-    keys = nearest(triangles, size, size, near=0.5).flatten()
-    texel = keys.nonzero()[:, 0]
+        uvs, uv_faces = layout.uvs, layout.uv_faces
+        if uvs.min() < -1e-3 or uvs.max() > 1 + 1e-3:
+            raise PatchwashError("a layout to bake into must lie within 0 to 1")
+        triangles = _flattened(uvs, uv_faces, size)
+        face, nearness = face_and_nearness(nearest(triangles, size, size, near=0.5))
+        face = face.masked_fill(nearness == 0, -1)
+    else:
+        uvs, uv_faces, face = _cells(mesh, size)
+        triangles = _flattened(uvs, uv_faces, size)
+    texel = (face.flatten() >= 0).nonzero()[:, 0]
     if not len(texel):
         raise PatchwashError(f"the layout's faces cover no texel at {size} px")
-    spots = triangles.spots(face_and_nearness(keys[texel])[0], texel % size, texel // size, 1.0)
-    outside = (keys == 0).view(size, size).cpu().numpy()
+    spots = triangles.spots(face.flatten()[texel], texel % size, texel // size, 1.0)
+    spots = spots._replace(weights=spots.corner_weights()[1:])
+    outside = (face < 0).cpu().numpy()
     closest = distance_transform_edt(outside, return_distances=False, return_indices=True)
     source = torch.from_numpy(np.ravel_multi_index(tuple(closest), outside.shape)).to(texel)
     return UVTexture(pick(_colours(mesh, spots), torch.searchsorted(texel, source)), uvs, uv_faces)
 
 
-def _cells(mesh: Mesh, size: int) -> tuple[Tensor, Tensor]:
+def _flattened(uvs: Tensor, uv_faces: Tensor, size: int) -> Triangles:
+    u, v = uvs.float().T
+    points = torch.stack([u * size - 0.5, (1 - v) * size - 0.5, torch.ones_like(u)])
+    return Triangles.between(pick(points, uv_faces.T))
+
+
+def _cells(mesh: Mesh, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """UVs, their faces, and the face whose cell each texel lies in, or -1."""
     count, device = len(mesh.faces), mesh.faces.device
     across = math.ceil(math.sqrt(count))
     cell = size // across
@@ -78,7 +91,10 @@ def _cells(mesh: Mesh, size: int) -> tuple[Tensor, Tensor]:
     origins = torch.stack([number % across, number // across], 1) * cell
     corners = torch.tensor([[1, 1], [cell - 1, 1], [1, cell - 1]], device=device)
     uvs = (origins[:, None] + corners).flatten(0, 1) / size
-    return uvs, torch.arange(3 * count, device=device).view(-1, 3)
+    column = torch.arange(size, device=device) // cell
+    face = column.flip(0)[:, None] * across + column
+    face.masked_fill_((face >= count) | (column >= across), -1)
+    return uvs, torch.arange(3 * count, device=device).view(-1, 3), face
 
 
 def _on_every_face(mesh: Mesh, weights: Tensor, slopes: Tensor) -> Tensor:
@@ -91,4 +107,5 @@ def _on_every_face(mesh: Mesh, weights: Tensor, slopes: Tensor) -> Tensor:
 
 def _colours(mesh: Mesh, spots: Spots) -> Tensor:
     batches = zip(*(each.split(_SPOTS_AT_ONCE, -1) for each in spots), strict=True)
-    return torch.cat([colours_at([(mesh.texture, mesh.faces, Spots(*b))])[0] for b in batches], 1)
+    taps = (mesh.texture.taps(mesh.faces, Spots(*batch)) for batch in batches)
+    return torch.cat([colours_at([(mesh.texture, each)])[0] for each in taps], 1)

@@ -48,9 +48,7 @@ def shade(
     chosen = zip(seen, _for_each("textures", textures or {}, count), strict=True)
     worn = [_worn(each, replaced) for each, replaced in chosen]
     places = [(number, index) for number, each in enumerate(seen) for index in each.parts]
-    colours = colours_at(
-        [(worn[n][i], seen[n].meshes[i].faces, seen[n].parts[i].spots) for n, i in places]
-    )
+    colours = colours_at([(worn[n][i], seen[n].taps(i, worn[n][i])) for n, i in places])
 
     boxes = torch.stack([each.box for each in seen])
     masks = boxes.new_zeros(count, max(map(len, worn)), height * width)

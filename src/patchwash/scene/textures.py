@@ -46,6 +46,10 @@ class Texture(ABC):
     def taps(self, faces: Tensor, spots: Spots) -> Taps:
         """Where in the table the spots of a mesh with these faces find their colours."""
 
+    def layout(self) -> tuple[object, ...] | None:
+        """All that `taps` depends on besides its arguments; None if they are not worth keeping."""
+        return type(self), self.values.shape
+
     @abstractmethod
     def table(self, last: int) -> Tensor:
         """3 x T colours, up to index `last` at least."""
@@ -87,6 +91,11 @@ class UVTexture(Texture):
             points = points + moves[0, :, 0]
         scale = points.new_tensor([[self.repeats[0]], [-self.repeats[1]]])  # rows run down
         return mip_taps((1, *self.image.shape[1:]), points * scale, slopes * scale[:, None])
+
+    def layout(self) -> tuple[object, ...] | None:
+        if self.offsets is not None:  # drawn anew for each view
+            return None
+        return self.uvs, self.uv_faces, self.image.shape, *self.repeats
 
     def table(self, last: int) -> Tensor:
         return mip_table(self.image[:, None], last)
@@ -141,17 +150,17 @@ class VertexTexture(Texture):
         return self.colours.T
 
 
-def colours_at(requests: Sequence[tuple[Texture, Tensor, Spots]]) -> list[Tensor]:
-    """3 x P colours for each texture, its mesh's faces and spots on them.
+def colours_at(requests: Sequence[tuple[Texture, Taps]]) -> list[Tensor]:
+    """3 x P colours for each texture and its taps.
 
     Each tensor of colours is filtered once and read once, so it gets one gradient of its size.
     """
     sharing = defaultdict(list)
-    for number, (texture, _, _) in enumerate(requests):
+    for number, (texture, _) in enumerate(requests):
         sharing[type(texture), id(texture.values)].append(number)
     found: dict[int, Tensor] = {}
     for numbers in sharing.values():
-        taps = [texture.taps(*where) for texture, *where in (requests[n] for n in numbers)]
+        taps = [requests[number][1] for number in numbers]
         together = Taps(*(joined(each) for each in zip(*taps, strict=True)))
         colours = together.read(requests[numbers[0]][0].table(int(together.indices.amax())))
         if colours.detach().amax() > 2:

@@ -1,20 +1,22 @@
 """What each pixel of a view sees. It depends on neither textures nor lights, so it can be kept."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from patchwash.scene.mesh import Mesh
+from patchwash.scene.mipmap import Taps
 from patchwash.scene.raster import Triangles, cross, face_and_nearness, nearest
-from patchwash.scene.textures import Spots, pick
+from patchwash.scene.textures import Spots, Texture, pick
 from patchwash.scene.view import View
 
 # Samples of one pixel are shaded as one unless their faces differ by more than these.
 _CREASE_COSINE = 0.7
 _GAP_IN_PIXELS = 4.0
 _UNIT = 32000
+_TAP_BYTES = 64  # for a fragment: eight indices and eight weights
 
 
 class Geometry(NamedTuple):
@@ -61,6 +63,8 @@ class Visibility:
     view: View
     parts: dict[int, Fragments]  #: by index, for the meshes that are seen
     box: Tensor  #: x1, y1, x2, y2 of all that is seen; zeros if nothing is
+    #: For each mesh: a layout's stamp, its taps, and the layout, so that its ids stay unique.
+    _latest: dict[int, tuple[object, Taps, object]] = field(default_factory=dict, repr=False)
 
     @property
     def meshes(self) -> tuple[Mesh, ...]:
@@ -68,8 +72,22 @@ class Visibility:
 
     @property
     def nbytes(self) -> int:
+        """With room for the taps that it will keep."""
         parts = self.parts.values()
-        return sum(t.nbytes for p in parts for t in (p.pixel, p.coverage, p.packed, *p.spots))
+        own = sum(t.nbytes for p in parts for t in (p.pixel, p.coverage, p.packed, *p.spots))
+        return own + _TAP_BYTES * sum(len(part.pixel) for part in parts)
+
+    def taps(self, index: int, texture: Texture) -> Taps:
+        """Where a mesh's fragments read this texture. Kept while only the colours change."""
+        where, layout = (self.meshes[index].faces, self.parts[index].spots), texture.layout()
+        # Tensors made in inference mode do not count their changes.
+        if layout is None or any(isinstance(t, Tensor) and t.is_inference() for t in layout):
+            return texture.taps(*where)
+        stamp = [(id(t), t._version) if isinstance(t, Tensor) else t for t in layout]
+        if index not in self._latest or self._latest[index][0] != stamp:
+            with torch.inference_mode(False):  # or a later backward pass could not use them
+                self._latest[index] = stamp, texture.taps(*where), layout
+        return self._latest[index][1]
 
 
 def find_visibility(geometry: Geometry, view: View, samples: int) -> Visibility:
