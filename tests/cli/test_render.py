@@ -80,6 +80,15 @@ def test_a_turntable_turns_once(cli, ending):
     assert len(frames) == 4 and frames[1].min() > 200
 
 
+@pytest.mark.parametrize("name", ["out.gif", "out.mp4"])
+def test_a_turntable_of_nothing_is_not_written(cli, tmp_path, name):
+    before = set(tmp_path.iterdir())
+    look = "--mesh square.obj --azimuth 90 --size 32 --frames 2"
+    result = cli("render", *look.split(), "-o", name)
+    assert result.status == 1 and "nothing is in view" in result.err
+    assert set(tmp_path.iterdir()) == before
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -97,6 +106,8 @@ def test_a_turntable_turns_once(cli, ending):
         ("-o out.gif --distance -1", "distance"),
         ("-o out.png --mesh square.obj --pose walking", "built-in figure"),
         ("-o out.png --mesh square.obj --azimuth 90 --size 32", "nothing is in view"),
+        ("-o out.png --no-materials", "is for --mesh"),
+        ("-o out.png --mesh square.obj --distance 1e300", "nothing is in view"),
         ("-o out.png --mesh gone.obj", "No such file"),
         ("-o out.png --mesh lost.obj", "needs lost.mtl"),
         ("-o out.png --mesh blue.png", "only OBJ"),

@@ -24,6 +24,7 @@ _STILL = (".png", ".jpg", ".jpeg", ".webp")
 _MOVING = (".gif", ".webp", ".mp4", ".mov", ".mkv", ".webm")
 _FRAMES, _FRAMES_A_SECOND = 36, 10
 _LONGEST_SIDE = 8192
+_NOTHING = "nothing is in view: change --distance or the angles"
 
 
 def render(
@@ -51,7 +52,8 @@ def render(
     azimuth: Annotated[float, typer.Option(help="Degrees around; 0 is the front.")] = 0,
     elevation: Annotated[float, typer.Option(help="Degrees above the level.")] = 0,
     distance: Annotated[
-        float | None, typer.Option(help="From the centre, in metres. By default all just fits.")
+        float | None,
+        typer.Option(help="From the centre, in metres or the mesh's units. By default all fits."),
     ] = None,
     size: Annotated[str, typer.Option(help="In pixels: one number, or WIDTHxHEIGHT.")] = "416",
     background: Annotated[
@@ -69,6 +71,8 @@ def render(
     count = frames or (1 if ending in _STILL else _FRAMES)
     if mesh and (pose or build):
         raise PatchwashError("--pose and --build are for the built-in figure, not for --mesh")
+    if not (mesh or materials):
+        raise PatchwashError("--no-materials is for --mesh, not for the built-in figure")
     if tile is not None and not (texture and 0 < tile <= 1000):
         raise PatchwashError("--tile needs --texture, and a number above 0, up to 1000")
     inputs = [texture or Path(), Path(background), *(mesh or [])]
@@ -92,17 +96,22 @@ def render(
 
     def turn() -> Iterator["Image"]:
         yield picture
+        seen = any(box)
         with progress_bar("Rendering", count) as update:
             for number in range(1, count):
-                yield draw(azimuth + 360 * number / count)[0]
+                frame, outline = draw(azimuth + 360 * number / count)
+                seen |= any(outline)
+                yield frame
                 update(number + 1)
+        if not seen:
+            raise PatchwashError(_NOTHING)
 
     if count > 1:
         save_animation(output, turn(), _FRAMES_A_SECOND)
         print(f"{count} frames: see {output}")
         return
     if not any(box):
-        raise PatchwashError("nothing is in view: change --distance or the angles")
+        raise PatchwashError(_NOTHING)
     with atomic_path(output) as partial:
         picture.save(partial, KIND_OF_ENDING[ending], quality=95)
     print(f"box {' '.join(f'{side:g}' for side in box)}: see {output}")
