@@ -17,7 +17,7 @@ from patchwash.threats.worn import NEIGHBOUR, PADDING, WEARER
 
 SMALLEST = 32  #: an object under this many pixels long would be a blur in its crop
 _FILL, _FILLS = 0.8, (0.65, 0.95)  # the share of the crop's side that the object spans
-_REMEMBERED = 1000
+_REMEMBERED = 1000 * 256**2  # pixels of crops
 
 
 class Crops:
@@ -33,12 +33,13 @@ class Crops:
             raise PatchwashError(
                 f"boxes must be {len(images)} tensors of M x 4, one for each image"
             )
+        if not all(each.isfinite().all() for each in boxes):
+            raise PatchwashError("boxes hold NaN or infinite numbers")
         self.boxes, self.size = [each.detach().float().cpu() for each in boxes], size
         self.objects = [
             (photo, number)
             for photo, each in enumerate(self.boxes)
-            for number, box in enumerate(each)
-            if (box[2:] - box[:2]).max() >= SMALLEST and (box[2:] > box[:2]).all()
+            for number in large_enough(each).nonzero()[:, 0].tolist()
         ]
         self.too_small = sum(map(len, boxes)) - len(self.objects)
         if not self.objects:
@@ -46,7 +47,7 @@ class Crops:
         self._photo = lru_cache(1)(
             lambda photo: as_float(images[photo].detach()).cpu().expand(3, -1, -1)
         )
-        self._surroundings = lru_cache(_REMEMBERED)(self._read)
+        self._surroundings = lru_cache(_REMEMBERED // size**2)(self._read)
 
     def __len__(self) -> int:
         return len(self.objects)
@@ -87,6 +88,12 @@ class Crops:
         corner = (boxes[0, :2] + boxes[0, 2:] - side) / 2
         corner = corner.clamp(spare.clamp_max(0), spare.clamp_min(0)).round()
         return _cut(image, truth, corner, side, size)
+
+
+def large_enough(boxes: Tensor) -> Tensor:
+    """Which of M x 4 boxes get a crop."""
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return (sides >= SMALLEST).any(1) & (sides > 0).all(1)
 
 
 def _cut(

@@ -4,9 +4,10 @@ Thys, Van Ranst and Goedeme, "Fooling Automated Surveillance Cameras" (2019); Xu
 "Adversarial T-shirt!" (2020); Hu et al., "Adversarial Texture for Fooling Person Detectors" (2022).
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +27,18 @@ from patchwash.scene.camera import Camera
 from patchwash.scene.tps import ClothWarp
 from patchwash.threats.look import Look
 from patchwash.threats.on_boxes import OnBoxes
-from patchwash.threats.pattern import Size
+from patchwash.threats.pattern import Size, with_long_side
 from patchwash.threats.printed import Printed
 
 THRESHOLD = 0.5  #: a box counts above this score
 LOW_SCORE = 0.01  #: AP needs the unsure boxes too
 _CHUNK = 16
+_NOT_DESCRIBED = ("defense", "on_step", "picture", "pattern", "printer")
 
-_LIT = {"camera": Camera(blur=(0, 0), noise=0, jpeg=None)}
-_THYS = _LIT | {"grain": 0.1, "tv_weight": 2.5, "tv_floor": 0.1, "print_weight": 0.01}
+LIGHT_ONLY = Camera(blur=(0, 0), noise=0, jpeg=None)
+_LIT = {"camera": LIGHT_ONLY}
+# Their non-printability has weight 0.01, but is a mean over the three channels as well.
+_THYS = _LIT | {"grain": 0.1, "tv_weight": 2.5, "tv_floor": 0.1, "print_weight": 0.01 / 3}
 _CLOTH = _LIT | {"grain": 0.1, "warp": ClothWarp()}
 #: Each method is a set of defaults.
 METHODS: dict[str, dict[str, Any]] = {
@@ -86,13 +90,21 @@ class Plan:
         )
         piece = (patch_size, patch_size) if isinstance(patch_size, int) else patch_size
         if (picture := look.get("picture")) is not None and isinstance(patch_size, int):
-            height, width = (
-                patch_size * side / max(picture.shape[-2:]) for side in picture.shape[-2:]
-            )
-            piece = max(1, round(height)), max(1, round(width))
+            piece = with_long_side(picture.shape, patch_size)
         plan = cls(Look(**look), Vanish(**goal), Search(**search), partial(OnBoxes, **worn), piece)
         plan.wear(plan.look.pattern(piece))
         return plan
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as JSON, without the defence and the user's picture and measurements."""
+        worn = self.wear(self.look.pattern(self.piece))
+        settings = vars(self.search) | vars(self.goal) | vars(self.look) | vars(worn)
+        return {n: v for n, v in settings.items() if n not in _NOT_DESCRIBED} | {
+            "form": Path(self.look.form).name,
+            "camera": worn.camera and asdict(worn.camera),
+            "warp": worn.warp and ("measured" if worn.warp.frames else worn.warp.strength),
+            "palette": worn.palette if worn.print_weight else None,
+        }
 
     def train(self, victim: DetectorVictim, crops: Crops, generator: torch.Generator) -> Trained:
         """Inside a session."""
@@ -148,12 +160,10 @@ def detector_patch(
     ).checked()
 
 
-def own_boxes(victim: DetectorVictim, images: Tensor | Sequence[Tensor]) -> list[Tensor]:
+def own_boxes(victim: DetectorVictim, images: Iterable[Tensor]) -> list[Tensor]:
     """What the first detector finds in the clean photos, to stand in for labels."""
-    bare, device = (
-        DetectorVictim(victim.detectors[0], victim.labels[0]),
-        device_of(victim.models[0]),
-    )
+    bare = DetectorVictim(victim.detectors[0], victim.labels[0])
+    device = device_of(victim.models[0])
     boxes = [bare.detections(as_float(i[None]).to(device), THRESHOLD)[0]["boxes"] for i in images]
     if not any(map(len, boxes)):
         raise PatchwashError(f"the detector finds no {victim.class_name!r} in these photos")
@@ -163,7 +173,7 @@ def own_boxes(victim: DetectorVictim, images: Tensor | Sequence[Tensor]) -> list
 def try_on(
     victim: DetectorVictim, crops: Crops, threat: OnBoxes | None, seed: int
 ) -> Iterator[Tried]:
-    """Every crop with a `Printed` pattern, or with none. A seed gives all patterns the same poses."""
+    """Every crop with a `Printed` pattern, or none. A seed gives all patterns the same poses."""
     device, generator = device_of(victim.models[0]), torch.Generator().manual_seed(seed)
     for first in range(0, len(crops), _CHUNK):
         batch = crops.fixed(range(len(crops))[first : first + _CHUNK], device)

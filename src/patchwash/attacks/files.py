@@ -57,8 +57,7 @@ def attack_files(
         success = oracle.won(after, batch) & result.distance.isfinite()
         for row in range(len(batch)):
             stem, distance = f"{first + row:05d}", float(result.distance[row])
-            with atomic_path(output / "images" / f"{stem}.png") as partial:
-                to_picture(saved[row]).save(partial, "PNG", compress_level=1)
+            save_example(run, first + row, saved[row])
             if isinstance(result, PatchResult) and keep_patches:
                 path = output / "patches" / f"{stem}.png"
                 save_patches(path, result.patch[row], result.outline, recipe, run.print_size)
@@ -78,9 +77,19 @@ def attack_files(
         run.on_progress(len(rows), len(data), "Attacking")
     table = "file,label\n" + "".join(f"{row['file']},{row['label']}\n" for row in rows)
     write_atomically(output / "images" / "labels.csv", table.encode())
-    results = {"format_version": FORMAT_VERSION, "recipe": recipe, "images": rows}
-    write_atomically(output / "results.json", json.dumps(results, indent=1).encode())
+    save_results(run, {"images": rows})
     return rows
+
+
+def save_example(run: Run, number: int, image: Tensor) -> None:
+    with atomic_path(run.output / "images" / f"{number:05d}.png") as partial:
+        to_picture(image).save(partial, "PNG", compress_level=1)
+
+
+def save_results(run: Run, results: dict[str, Any]) -> dict[str, Any]:
+    whole = {"format_version": FORMAT_VERSION, "recipe": run.recipe, **results}
+    write_atomically(run.output / "results.json", json.dumps(whole, indent=1).encode())
+    return whole
 
 
 def start_for(oracle: Oracle, data: LabelledImages, target: int, seed: int) -> Tensor | None:

@@ -1,26 +1,36 @@
 """`patchwash attack`."""
 
 import math
-import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from patchwash.clean.choices import METHODS
 from patchwash.cli import options
+from patchwash.cli.attack_output import earlier_results
+from patchwash.cli.attack_routes import ROUTES
 from patchwash.cli.attack_table import (
-    ALIASES,
     ATTACKS,
     BY_LABELS,
     MINIMUM_NORM,
     keywords_for,
+    method_name,
     needs_gradients,
 )
 from patchwash.cli.console import format_share, progress_bar
 from patchwash.errors import PatchwashError, check_choice
+
+if TYPE_CHECKING:
+    from patchwash.models.classifier import Classifier
+
+_METHOD_HELP = (
+    f"Against classifiers: {', '.join(ATTACKS)}. Against object detectors, with options of "
+    f"their own (see `patchwash attack thys --help`): {', '.join(ROUTES)}."
+)
 
 
 def _count(help: str, least: int = 1) -> Any:
@@ -28,7 +38,7 @@ def _count(help: str, least: int = 1) -> Any:
 
 
 def attack(
-    method: Annotated[str, typer.Argument(help=f"{', '.join(ATTACKS)}.")],
+    method: Annotated[str, typer.Argument(help=_METHOD_HELP)],
     model: Annotated[list[str], typer.Option(help=f"{options.MODEL_HELP} Repeat for an ensemble.")],
     data: options.Data,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the results.")],
@@ -84,9 +94,10 @@ def attack(
     """Attack a model that you own or may test. Saves the images, patches and results.json."""
     tunable = {name for names in ATTACKS.values() for name in names}
     given = {name: v for name, v in locals().items() if name in tunable and v is not None}
-    method = method.lower().replace("_", "-")
-    method = ALIASES.get(method, method)
-    check_choice("attack", method, ATTACKS)
+    method = method_name(method)
+    check_choice("attack", method, [*ATTACKS, *ROUTES])
+    if method in ROUTES:
+        raise PatchwashError(f"name the method before its options: patchwash attack {method} ...")
     for name in given.keys() - set(ATTACKS[method]):
         raise PatchwashError(f"--{name.replace('_', '-')} is not an option of the attack {method}")
     for name, what in (("patch", "FILE"), ("source", "MODEL")):
@@ -94,7 +105,7 @@ def attack(
             raise PatchwashError(f"{method} needs --{name} {what}")
     if method == "least-likely" and target:
         raise PatchwashError("least-likely chooses its own target: use bim for yours")
-    earlier = _earlier_results(output, [data, *filter(None, [patch])], overwrite)
+    earlier = earlier_results(output, [data, *filter(None, [patch])], overwrite)
 
     from patchwash import attacks
     from patchwash.attacks.files import Run, attack_files, start_for
@@ -103,9 +114,8 @@ def attack(
     from patchwash.attacks.shared_files import prepare_patch, prepare_universal
     from patchwash.attacks.victim import Victim
     from patchwash.audit.defenses import defense_by_name
-    from patchwash.models.load import load_classifier
 
-    models = [load_classifier(name) for name in model]
+    models = [_load_classifier(name, method) for name in model]
     if needs_gradients(method) and not all(each.differentiable for each in models):
         raise PatchwashError(
             f"{method} needs gradients: attack a black box with square, boundary or patch-search"
@@ -185,17 +195,20 @@ def _print_summary(method: str, rows: list[dict[str, Any]], recipe: dict[str, An
             print(f"nothing was found for {failed} images, which is no sign of robustness")
 
 
-def _earlier_results(output: Path, inputs: list[Path], overwrite: bool) -> list[Path]:
-    """The files of an earlier run, which this one replaces. No other file is ever touched."""
-    shared = ("patch*.png", "patch.pdf", "perturbation.safetensors")
-    patterns = ("results.json", *shared, "images/*", "patches/*")
-    found = [path for pattern in patterns for path in output.glob(pattern)]
-    ours = re.compile(r"results.json|labels.csv|perturbation.*|(patch|\d{5,})(-\d+)?.(png|pdf)")
-    taken = {path.resolve() for path in (*found, output, output / "images")}
-    if taken & {path.resolve() for path in inputs} or not all(
-        ours.fullmatch(p.name) for p in found
-    ):
-        raise PatchwashError(f"{output} holds inputs or other files of yours: choose a new folder")
-    if found and not overwrite:
-        raise PatchwashError(f"{output} holds earlier results: pass --overwrite to replace them")
-    return found
+def _load_classifier(name: str, method: str) -> "Classifier":
+    from patchwash.models.load import load_classifier
+
+    try:
+        return load_classifier(name)
+    except PatchwashError as error:
+        from patchwash.models.load_detector import is_detector
+
+        detects = False
+        with suppress(PatchwashError):  # the first message says more
+            detects = is_detector(name)
+        if not detects:
+            raise
+        raise PatchwashError(
+            f"{method} needs a classifier, and {name} is an object detector: "
+            f"attack it with {', '.join(ROUTES)}"
+        ) from error

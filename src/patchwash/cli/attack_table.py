@@ -45,6 +45,22 @@ ATTACKS = {
 }
 BY_LABELS = ("boundary", "transfer", "substitute")
 ALIASES = {"cw": "carlini-wagner", "l-bfgs": "lbfgs", "least-likely-class": "least-likely"}
+ALIASES |= {"tshirt": "t-shirt", "tcega": "tc-ega"}
+
+
+def method_name(typed: str) -> str:
+    name = typed.lower().replace("_", "-")
+    return ALIASES.get(name, name)
+
+
+def parse_palette(text: str) -> tuple[tuple[float, ...], ...]:
+    from PIL import ImageColor
+
+    try:
+        colours = [ImageColor.getrgb(name.strip()) for name in text.split(",")]
+    except ValueError as error:
+        raise PatchwashError(f"--palette: {error}") from error
+    return tuple(tuple(v / 255 for v in colour[:3]) for colour in colours)
 
 
 def needs_gradients(method: str) -> bool:
@@ -76,7 +92,6 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     from dataclasses import replace
 
     import torch
-    from PIL import ImageColor
 
     from patchwash.attacks import Camera, Pose
     from patchwash.attacks.trained_patch import universal_pose
@@ -102,9 +117,5 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
         opaque = bool(torch.all(stencil.outline == 1))
         keywords["shape"] = (stencil.colours.mean(0) if opaque else stencil.outline) > 0.5
     if "palette" in given:
-        try:
-            colours = [ImageColor.getrgb(name.strip()) for name in given["palette"].split(",")]
-        except ValueError as error:
-            raise PatchwashError(f"--palette: {error}") from error
-        keywords["palette"] = tuple(tuple(v / 255 for v in colour[:3]) for colour in colours)
+        keywords["palette"] = parse_palette(given["palette"])
     return keywords

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -9,16 +10,20 @@ import typer
 from patchwash import __version__
 from patchwash.allocator import keep_freed_memory
 from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, render, train
+from patchwash.cli.attack_routes import ROUTES
+from patchwash.cli.attack_table import method_name
 from patchwash.cli.console import print_error, print_note
+from patchwash.cli.pattern_options import with_options
 from patchwash.errors import PatchwashError
 
-app = typer.Typer(
-    no_args_is_help=True,
+_new_app = partial(
+    typer.Typer,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app = _new_app(no_args_is_help=True)
 app.command()(demo.demo)
 app.command()(clean.clean)
 app.command()(inspect.inspect)
@@ -46,12 +51,26 @@ def _options(
     """Remove adversarial patches from images and video, and audit models and defences."""
 
 
+def _run(arguments: list[str]) -> None:
+    match arguments:
+        case ["attack", typed, *rest] if (method := method_name(typed)) in ROUTES:
+            function, groups, summary = ROUTES[method]
+            routed = _new_app()
+            routed.command(
+                help=f"{summary} For detectors that you own or may test.",
+                context_settings=app.info.context_settings,
+            )(with_options(function, method, *groups))
+            routed(rest, prog_name=f"patchwash attack {method}")
+        case _:
+            app(arguments, prog_name="patchwash")
+
+
 def main(arguments: list[str] | None = None) -> None:
     keep_freed_memory()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_note(f"warning: {message}")
-            app(arguments, prog_name="patchwash")
+            _run(sys.argv[1:] if arguments is None else arguments)
     except (PatchwashError, OSError) as error:
         print_error(str(error))
         sys.exit(1)

@@ -38,6 +38,8 @@ class Look:
             check_choice("form", str(self.form), FORMS)
         if self.harmony and self._ranges:
             raise PatchwashError("choose a harmony, or limits on hue, saturation and value")
+        if self.harmony_hue != Look.harmony_hue and not self.harmony:
+            raise PatchwashError("a harmony's hue needs a harmony")
         if self.picture is not None:
             if self.form != "pixels" or self._ranges or self.harmony or self.blur:
                 raise PatchwashError("a picture of your own is limited by recolour and bend alone")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchwash.errors import PatchwashError, check_at_least
+from patchwash.errors import PatchwashError
 from patchwash.images import clip, to_grey
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import with_alpha
@@ -18,6 +18,7 @@ from patchwash.threats.threat import Attacked
 from patchwash.threats.worn import WEARER, Worn
 
 _PLACE_DRAWS = 4
+_FOLD_GRID = (48, 48)  # a warp is smooth, so it is worked out here and interpolated
 _GOLDEN = (math.sqrt(5) - 1) / 2  # steps of it spread evenly, so each wearer gets its own place
 
 
@@ -33,7 +34,7 @@ class OnBoxes(Worn):
         scale: the side of a square of its area, as a share of the box's diagonal.
         rotation: degrees, either way.
         shift: from the middle of the box, as a share of its sides: sideways, and upwards by twice
-            that at most, where a chest is.
+            that at most, where a chest is. The pattern's side varies by the same share.
         ambient: the largest relative change of the whole scene's brightness.
     """
 
@@ -47,26 +48,34 @@ class OnBoxes(Worn):
     ambient: float = 0.0
 
     def __post_init__(self) -> None:
-        check_at_least(0, grain=self.grain, rotation=self.rotation, shift=self.shift)
-        for name, value in (("scale", self.scale), ("ambient", self.ambient)):
-            if not 0 <= value <= 1:
-                raise PatchwashError(f"{name} must lie in [0, 1], not {value}")
+        super().__post_init__()
+        for name in ("scale", "ambient", "grain", "shift"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise PatchwashError(f"{name} must lie in [0, 1], not {getattr(self, name)}")
+        if not 0 <= self.rotation <= 180:
+            raise PatchwashError(f"rotation must lie in 0..180 degrees, not {self.rotation}")
 
     @property
     def _sections(self) -> list[int]:
-        return [
-            Pattern.DRAWS,
-            Camera.DRAWS,
-            2,
-            _PLACE_DRAWS + (self.warp.draws if self.warp else 0),
-        ]
+        place = _PLACE_DRAWS + (self.warp.draws if self.warp else 0)
+        return [Pattern.DRAWS, Camera.DRAWS, 2, 1, place]
 
     @property
     def draw_size(self) -> int:  # type: ignore[override]
         return sum(self._sections)
 
+    def draw(self, count: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        """A batch's first scene bears its whole penalty, so that later parts need not repeat it."""
+        *first, bearing, places = super().draw(count, generator, device).split(self._sections, 1)
+        bearing.zero_()[:1] = count
+        return torch.cat([*first, bearing, places], 1)
+
+    def penalty(self, parameters: Tensor, images: Tensor, draws: Tensor) -> Tensor | float:
+        bearing = draws.split(self._sections, 1)[3][:, 0]
+        return bearing * super().penalty(parameters, images, draws) if bearing.any() else 0.0
+
     def apply(self, parameters: Tensor, images: Tensor, truth: Tensor, draws: Tensor) -> Attacked:
-        _, conditions, scene, places = draws.split(self._sections, 1)
+        _, conditions, scene, _, places = draws.split(self._sections, 1)
         colours, alpha = self.pieces(parameters, draws), self.pattern.outline(parameters[0])[None]
         if self.grain:
             colours = clip(colours + self.grain * _uniform_noise(colours, scene[:, 0]))
@@ -101,20 +110,25 @@ class OnBoxes(Worn):
             layer = resized(layer, (math.ceil(height), math.ceil(width)))
         middle_x = (left + right) / 2 + across * self.shift * (right - left)
         middle_y = (top + bottom) / 2 - (1 + up) * self.shift * (bottom - top)
-        reach = math.hypot(height, width) * (0.65 if self.warp else 0.5) + 1
+        cos, sin = (f(math.radians(turn * self.rotation)) for f in (math.cos, math.sin))
+        folds = self.warp.field(_FOLD_GRID, draws[None, _PLACE_DRAWS:]) if self.warp else None
+        stretch = 1 + 1 / min(layer.shape[1:]) + (0 if folds is None else float(folds.abs().max()))
         rows, columns = (
             slice(max(0, int(middle - reach)), max(0, min(extent, math.ceil(middle + reach))))
-            for middle, extent in zip((middle_y, middle_x), image.shape[1:], strict=True)
+            for middle, extent, reach in (
+                (middle_y, image.shape[1], stretch * (abs(cos) * height + abs(sin) * width) / 2),
+                (middle_x, image.shape[2], stretch * (abs(cos) * width + abs(sin) * height) / 2),
+            )
         )
         if rows.start >= rows.stop or columns.start >= columns.stop:
             return
         y = torch.arange(rows.start, rows.stop, device=image.device)[:, None] + 0.5 - middle_y
         x = torch.arange(columns.start, columns.stop, device=image.device) + 0.5 - middle_x
-        cos, sin = (f(math.radians(turn * self.rotation)) for f in (math.cos, math.sin))
         u, v = (x * cos + y * sin) * (2 / width), (y * cos - x * sin) * (2 / height)
         grid = torch.stack([u, v], -1)[None]
-        if self.warp:
-            grid = grid + self.warp.displacement(grid.clamp(-1, 1), draws[None, _PLACE_DRAWS:])
+        if folds is not None:
+            moves = functional.grid_sample(folds.movedim(3, 1), grid, "bilinear", "border", False)
+            grid = grid + moves.movedim(1, 3)
         sampled = functional.grid_sample(layer[None], grid.to(layer.dtype), align_corners=False)[0]
         colour, alpha = sampled[:-1], sampled[-1:]
         image[:, rows, columns] = image[:, rows, columns].clone() * (1 - alpha) + colour

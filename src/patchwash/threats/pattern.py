@@ -1,6 +1,7 @@
 """What is printed: the ways in which an attacker's parameters make a picture."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -98,6 +99,12 @@ def resized(picture: Tensor, size: Size | None) -> Tensor:
     if size is None or size == picture.shape[1:]:
         return picture
     return functional.interpolate(picture[None], size, mode="bilinear", antialias=True)[0]
+
+
+def with_long_side(shape: Sequence[int], length: int) -> Size:
+    """The size that has the proportions of a picture of ... x h x w."""
+    height, width = (max(1, round(length * side / max(shape[-2:]))) for side in shape[-2:])
+    return height, width
 
 
 def _round_a_ring(old: int, new: int) -> Tensor:

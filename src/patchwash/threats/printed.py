@@ -10,7 +10,9 @@ from patchwash.data.patch_file import StoredPatch
 from patchwash.errors import PatchwashError
 from patchwash.images import round_to_8_bits
 from patchwash.threats.expandable import crops, repeated, toroidal_crops
-from patchwash.threats.pattern import Pattern, Size, resized
+from patchwash.threats.pattern import Pattern, Size, resized, with_long_side
+
+_FINEST = 512  # pixels that a wearer shows of a patch: each gets its own copy, so a photo is shrunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +25,8 @@ class Printed(Pattern):
     tiles: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", self.piece or tuple(self.colours.shape[1:]))
+        whole = with_long_side(self.colours.shape, min(_FINEST, max(self.colours.shape[1:])))
+        object.__setattr__(self, "size", self.piece or whole)
         object.__setattr__(self, "expandable", bool(self.piece))
 
     @classmethod
@@ -68,7 +71,7 @@ class Printed(Pattern):
     def outline(self, parameters: Tensor, size: Size | None = None) -> Tensor:
         if self.piece:
             return super().outline(parameters, size)
-        return resized(self.alpha.to(parameters)[None], size)[0]
+        return resized(self.alpha.to(parameters)[None], size or self.size)[0]
 
     def pieces(self, parameters: Tensor, draws: Tensor) -> Tensor:
         if not self.piece:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from patchwash.errors import PatchwashError, check_at_least
 from patchwash.scene.printing import PRINTABLE_COLOURS, non_printability, total_variation
 from patchwash.threats.pattern import Pattern
 from patchwash.threats.threat import Threat
@@ -26,6 +27,12 @@ class Worn(Threat):
     print_weight: float = field(default=0.0, kw_only=True)
     palette: tuple[tuple[float, ...], ...] = field(default=PRINTABLE_COLOURS, kw_only=True)
 
+    def __post_init__(self) -> None:
+        check_at_least(0, tv_weight=self.tv_weight, tv_floor=self.tv_floor)
+        check_at_least(0, print_weight=self.print_weight)
+        if self.palette != PRINTABLE_COLOURS and not self.print_weight:
+            raise PatchwashError("a palette needs a print weight above 0")
+
     def init(self, images: Tensor, generator: torch.Generator) -> Tensor:
         return self.pattern.init(generator).to(images.device).expand(len(images), -1).clone()
 
@@ -40,7 +47,7 @@ class Worn(Threat):
         if self.tv_weight or self.print_weight:
             piece = self.pieces(parameters, draws[:1])
             loss = loss + (self.tv_weight * total_variation(piece)).clamp_min(self.tv_floor)
-            loss = loss + self.print_weight * non_printability(
-                piece, piece.new_tensor(self.palette)
-            )
+            if self.print_weight:
+                palette = piece.new_tensor(self.palette)
+                loss = loss + self.print_weight * non_printability(piece, palette)
         return loss

@@ -1,0 +1,148 @@
+"""Groups of options for the attacks that train a pattern against detectors.
+
+Each is named after its setting in the library, and left to the method's default unless given.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from patchwash.clean.choices import METHODS
+from patchwash.cli.attack_table import parse_palette
+from patchwash.errors import PatchwashError
+
+Group = dict[str, Any]
+
+
+def option(kind: type, help: str, metavar: str | None = None) -> Any:
+    return Annotated[kind | None, typer.Option(help=help, metavar=metavar)]
+
+
+SEARCH: Group = {
+    "steps": option(int, "By default 300."),
+    "warm_up": option(int, "Cheap steps before those, which only overdrive the backbone."),
+    "batch_size": option(int, "Scenes in each step; by default 8."),
+    "step_size": option(float, "Adam's first step."),
+    "defense": option(str, f"Attack through {', '.join(METHODS)} or module:attribute."),
+    "stealth": option(float, "The weight of hiding from the defence."),
+    "through": option(str, "How gradients pass the defence: bpda, gradient or bypass."),
+}
+GOAL: Group = {
+    "score": option(str, "What to lower: objectness, class or product."),
+    "pick": option(str, "Which boxes count: overlapping, top, iou or iou-score."),
+    "iou": option(float, "The overlap from which a box counts; by default 0.4."),
+    "pool": option(str, "Over a batch: mean, l2 or exp."),
+    "neighbours": option(bool, "Also hide objects of the class that wear nothing."),
+}
+#: For methods that leave open what the pattern is made of.
+FORM: Group = {
+    "form": option(str, "pixels, wgan, vae, a file from `train cloth`, rca, tca, ega or tc-ega."),
+    "picture": option(Path, "Start from this picture, and only recolour and bend it."),
+    "recolour": option(float, "The most by which its colours change, in 0..1."),
+    "bend": option(float, "The farthest that its points move, as a share of its side."),
+}
+LOOK: Group = {
+    "blur": option(float, "Smooth the pattern by a Gaussian of this many pixels."),
+    "hue": option(str, "Only these hues, in degrees: 330,30 is the reds.", "FROM,TO"),
+    "saturation": option(str, "Only these saturations, as in 0.2,0.6.", "FROM,TO"),
+    "value": option(str, "Only these brightnesses, likewise.", "FROM,TO"),
+    "harmony": option(str, "A colour scheme: monochrome, analogous or complementary."),
+    "harmony_hue": option(float, "The scheme's hue, in degrees."),
+}
+PRINTING: Group = {
+    "tv_weight": option(float, "The weight of smoothness."),
+    "tv_floor": option(float, "The weighted roughness under which smoothness earns nothing."),
+    "print_weight": option(float, "The weight of printable colours."),
+    "palette": option(str, "Your printer's colours, as in '#1a1a1a,#d43d2a'."),
+}
+ON_BOXES: Group = {
+    "patch_size": option(int, "The pixels along the piece that an object wears; by default 64."),
+    "scale": option(float, "That piece's side, as a share of the box's diagonal."),
+    "rotation": option(float, "Degrees, either way."),
+    "shift": option(float, "From the box's middle, as a share of its sides."),
+    "grain": option(float, "The most noise on each pixel of the pattern."),
+    "warp": option(float, "The strength of random folds, such as 0.1; 0 is a flat board."),
+    "warp_pairs": option(Path, "Folds fitted to a CSV file of x, y, x', y'."),
+    "printer": option(Path, "A colour map fitted to a CSV file of digital and printed colours."),
+    "camera": option(bool, "Add blur, noise and JPEG to the changes of light."),
+    "ambient": option(float, "The largest relative change of the scene's brightness."),
+}
+
+
+def with_options(function: Callable[..., None], method: str, *groups: Group) -> Callable[..., None]:
+    """`function(method, ..., **settings)` as a command, with the groups' options as settings."""
+    _, *own, _ = inspect.signature(function).parameters.values()
+    kinds = {name: kind for group in groups for name, kind in group.items()}
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = [inspect.Parameter(n, keyword, default=None, annotation=k) for n, k in kinds.items()]
+
+    def command(**values: Any) -> None:
+        function(method, **{name: value for name, value in values.items() if value is not None})
+
+    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    vars(command)["__signature__"] = inspect.Signature([*own, *added])
+    return command
+
+
+def library_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """The options as the library takes them, with their files read."""
+    from patchwash.attacks.detector_patches import LIGHT_ONLY
+    from patchwash.audit.defenses import defense_by_name
+    from patchwash.scene.camera import Camera
+    from patchwash.scene.printer import PrinterMap
+    from patchwash.scene.tps import ClothWarp
+
+    if {"warp", "warp_pairs"} <= given.keys():
+        raise PatchwashError("choose random folds (--warp) or measured ones (--warp-pairs)")
+    readers: dict[str, Callable[[Any], Any]] = {
+        "defense": defense_by_name,
+        "picture": _read_picture,
+        "palette": parse_palette,
+        "printer": PrinterMap.load,
+        "warp": lambda strength: ClothWarp(strength) if strength else None,
+        "warp_pairs": ClothWarp.load,
+        "camera": lambda full: Camera() if full else LIGHT_ONLY,
+        **dict.fromkeys(("hue", "saturation", "value"), _parse_range),
+        **dict.fromkeys(("score", "pick", "pool"), str.lower),
+    }
+    settings = {name: readers[name](v) if name in readers else v for name, v in given.items()}
+    if "warp_pairs" in settings:
+        settings["warp"] = settings.pop("warp_pairs")
+    if "through" in settings and settings.get("defense") is None:
+        raise PatchwashError("--through needs a --defense to pass through")
+    return settings
+
+
+def parse_export_size(text: str | None) -> int | tuple[int, int] | None:
+    """The long side, or the height and width."""
+    if text is None:
+        return None
+    longest, sides = 8192, re.fullmatch(r"\s*(\d+)\s*(?:[x\u00d7]\s*(\d+)\s*)?", text, re.I)
+    if not sides or not all(1 <= int(side) <= longest for side in sides.groups("1")):
+        raise PatchwashError(
+            f"--export-size must be like 900 or 900x600, up to {longest}: {text!r}"
+        )
+    return (int(sides[2]), int(sides[1])) if sides[2] else int(sides[1])
+
+
+def _parse_range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise PatchwashError(f"a range is two numbers, as in 0.2,0.6, not {text!r}") from None
+    return low, high
+
+
+def _read_picture(path: Path) -> Any:
+    import torch
+
+    from patchwash.data.patch_file import load_patch
+
+    stored = load_patch(path)
+    if stored.outline.eq(1).all():
+        return stored.colours
+    return torch.cat([stored.colours, stored.outline[None]])
