@@ -25,7 +25,7 @@ TOY = f"{Path(__file__).with_name('toy_detector.py')}:Toy"
 
 @pytest.fixture(autouse=True)
 def short_detector_preset(monkeypatch):
-    monkeypatch.setitem(DETECTOR_PRESETS, "quick", DetectorPreset(8, 4, 20, 2, 64, False))
+    monkeypatch.setitem(DETECTOR_PRESETS, "quick", DetectorPreset(8, 4, 20, 0, 2, 64, False))
 
 
 @pytest.fixture

@@ -32,13 +32,14 @@ class DetectorPreset:
     images: int | None  #: photos scored at most; None for all
     training_images: int
     steps: int  #: of each trained patch
+    warm_up: int  #: cheap steps on the backbone before those
     batch_size: int
     size: int | None  #: the short side for a detector that states none; None for its library's
     thorough: bool  #: a defence with a score meets BPDA too
 
 
 DETECTOR_PRESETS = {
-    "quick": DetectorPreset(30, 64, 100, 4, 256, thorough=False),
-    "standard": DetectorPreset(200, 256, 600, 8, None, thorough=True),
-    "paper": DetectorPreset(None, 1000, 3000, 8, None, thorough=True),
+    "quick": DetectorPreset(30, 64, 100, 150, 4, 256, thorough=False),
+    "standard": DetectorPreset(200, 256, 600, 300, 8, None, thorough=True),
+    "paper": DetectorPreset(None, 1000, 3000, 600, 8, None, thorough=True),
 }

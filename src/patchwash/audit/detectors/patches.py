@@ -83,11 +83,13 @@ def trained(
     progress: Progress,
 ) -> list[Patch]:
     victim = pipeline.victim
+    effort = {"steps": preset.steps, "warm_up": preset.warm_up, "batch_size": preset.batch_size}
 
     def train(name: str, options: dict[str, Any]) -> Patch:
-        options = options | {"scale": scale, "steps": preset.steps, "batch_size": preset.batch_size}
+        options = options | effort | {"scale": scale}
 
         def compute() -> dict[str, Tensor]:
+            progress(0, preset.steps, f"Training: {name}")
             plan = Plan.of(
                 METHOD, **options, on_step=lambda n: progress(n, preset.steps, f"Training: {name}")
             )

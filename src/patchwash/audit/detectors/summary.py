@@ -66,7 +66,7 @@ def _points(row: Json) -> tuple[list[float], list[float]]:
 
 
 def _doubts(name: str, table: dict[str, Rows], patches: list[Patch]) -> list[str]:
-    """None if one of the patches that were trained against this defence really works."""
+    """Empty if one of the patches that were trained against this defence really works."""
     found = {attack: row.matched.tolist() for attack, row in table[name].items()}
     own = [p for p in patches if p.made_for == name]
     doubts = [doubt(p.name, p.blind, found[p.name], found[RANDOM]) for p in own]

@@ -87,10 +87,11 @@ def _scope(settings: Json, bare: Json) -> str:
             "clean scores are perfect by definition."
         )
     said += ", against the given labels."
-    if count := settings["unlabelled"]:
-        clean = bare["attacks"]["clean"]
+    clean = bare["attacks"]["clean"]
+    apart = percent(clean["ap50_without_unlabelled"])
+    if apart != percent(clean["ap50"]):
         said += (
-            f" Sure boxes away from every label ({count}) count as false alarms; if they are "
-            f"unlabelled objects, clean AP50 is {percent(clean['ap50_without_unlabelled'])}."
+            f" Sure boxes away from every label ({settings['unlabelled']}) count as false alarms; "
+            f"if they are unlabelled objects, clean AP50 is {apart}."
         )
     return said

@@ -18,7 +18,6 @@ from patchwash.threats.pattern import resized
 from patchwash.threats.worn import NEIGHBOUR, PADDING, WEARER
 
 _LEAST_ZOOM = 0.85
-_WHOLE = 0.8  # of its box must be in the window for an object to wear the patch
 _REMEMBERED = 128
 
 
@@ -50,7 +49,7 @@ class Windows:
         )
 
     def sample(self, count: int, generator: torch.Generator, device: torch.device) -> Batch:
-        """Each window holds a randomly chosen object. Half of them are mirrored."""
+        """Each window holds one randomly chosen wearer. Half of them are mirrored."""
         draws = torch.rand(count, 5, generator=generator).tolist()
         images, truths = zip(*(self._window(*each) for each in draws), strict=True)
         truth = pad_sequence(list(truths), batch_first=True, padding_value=PADDING)
@@ -71,7 +70,7 @@ class Windows:
         moved = (boxes - corner.repeat(2)) * (shown / sides).repeat(2)
         seen = clip_boxes_to_image(moved, (height, width))
         truth = functional.pad(seen, (0, 1), value=NEIGHBOUR)
-        truth[box_area(seen) >= _WHOLE * box_area(moved), 4] = truth[0, 4] = WEARER
+        truth[0, 4] = WEARER
         if mirror < 0.5:
             image, truth[:, [0, 2]] = image.flip(2), width - truth[:, [2, 0]]
         return image, truth[box_area(seen) > 0]
