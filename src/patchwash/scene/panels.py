@@ -1,23 +1,26 @@
 """Where the figure's garments lie in their texture: flat, upright and all at one scale."""
 
 import io
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
 from scipy import ndimage
 from torch import Tensor
 
 from patchwash.data.atomic import atomic_path, write_atomically
+from patchwash.data.patch_file import FORMAT_VERSION
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.images import check_images, to_picture
 from patchwash.scene.figure_file import stored_figure
-from patchwash.scene.textures import check_shape
+from patchwash.scene.textures import check_shape, pick
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,11 +91,31 @@ def plain_texture(
     return rows[:, :, None].repeat(1, 1, resolution)
 
 
-def save_texture(path: Path, texture: Tensor) -> None:
-    """A PNG whose stated resolution makes it print at the cloth's true size."""
-    picture, inches = _picture(texture), 1000 * side_metres() / _MM_PER_INCH
+def fill_gaps(textures: Tensor) -> Tensor:
+    """... x H x H, with each texel between the panels copied from the nearest one in a panel."""
+    sources = _nearest_in_a_panel(textures.shape[-1]).to(textures.device)
+    return pick(textures.reshape(-1, sources.numel()), sources).view(textures.shape)
+
+
+def nearest_marked(marked: Tensor) -> Tensor:
+    """For each texel of an H x W mask, the flat index of the nearest that is set."""
+    places = ndimage.distance_transform_edt(~marked.numpy(), None, False, return_indices=True)
+    return torch.from_numpy(np.ravel_multi_index(tuple(places), marked.shape))
+
+
+@lru_cache(4)
+@torch.inference_mode(False)
+def _nearest_in_a_panel(resolution: int) -> Tensor:
+    return nearest_marked(panel_mask(resolution, bleed=0))
+
+
+def save_texture(path: Path, texture: Tensor, recipe: dict[str, Any] | None = None) -> None:
+    """A PNG whose stated resolution makes it print at true size. `load_patch` reads the recipe."""
+    picture, inches, text = _picture(texture), 1000 * side_metres() / _MM_PER_INCH, PngInfo()
+    text.add_itxt("patchwash", json.dumps({"format_version": FORMAT_VERSION, **(recipe or {})}))
     with atomic_path(path) as partial:
-        picture.save(partial, "PNG", dpi=(picture.width / inches, picture.height / inches))
+        dpi = picture.width / inches, picture.height / inches
+        picture.save(partial, "PNG", dpi=dpi, pnginfo=text)
 
 
 def save_panels(path: Path, texture: Tensor, allowance_mm: float = 15) -> None:

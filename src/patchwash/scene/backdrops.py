@@ -1,0 +1,113 @@
+"""What stands behind a rendered object: the user's photos, or drawn clutter."""
+
+import os
+import random
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+from patchwash.data.boxed import BoxedImages
+from patchwash.data.pictures import find_pictures
+from patchwash.errors import PatchwashError
+from patchwash.images import as_float, check_images, to_picture
+
+Photos = str | os.PathLike[str] | Tensor | Sequence[Tensor] | None
+
+MOST = 256  #: photos in use at once, which bounds memory and the cost of clearing them
+_HELD_OUT = 5  # one photo in so many
+_CLEARINGS = 3
+_CLUTTER_SIDE, _CLUTTER_SHAPES = 256, 120
+
+
+class Backdrops:
+    """Photos, evenly chosen and cropped to `size`. They are read at once, so bad ones fail early.
+
+    Args:
+        part: "train" and "test" share no photo, unless there is only one.
+        intruders: finds M x 4 boxes in one photo, which are painted out when it is first shown.
+    """
+
+    def __init__(
+        self,
+        photos: Photos,
+        size: tuple[int, int],
+        part: str | None = None,
+        most: int = MOST,
+        intruders: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        source = _opened(photos)
+        numbers = list(range(len(source)))
+        if photos is None or (part and len(source) > 1):
+            numbers = [n for n in numbers if (n % _HELD_OUT == 1) == (part != "train")]
+        count = max(1, min(len(numbers), most, MOST))
+        self._pixels = [
+            _fitted(source[numbers[n * len(numbers) // count]], size) for n in range(count)
+        ]
+        self._intruders, self._cleared = intruders, set[int]()
+
+    def pick(self, draws: Iterable[float], device: torch.device) -> Tensor:
+        """N x 3 x H x W, one for each uniform draw."""
+        numbers = [int(draw * len(self._pixels)) for draw in draws]
+        for number in sorted(set(numbers) - self._cleared):
+            self._clear(self._pixels[number], device)
+            self._cleared.add(number)
+        return as_float(torch.stack([self._pixels[number] for number in numbers]).to(device))
+
+    def _clear(self, pixels: Tensor, device: torch.device) -> None:
+        """In place. Painting out one person can reveal another, so it looks again."""
+        if self._intruders is None:
+            return
+        for _ in range(_CLEARINGS):
+            boxes = self._intruders(as_float(pixels[None].to(device)))
+            if not len(boxes):
+                return
+            for left, top, right, bottom in boxes.clamp_min(0).int().tolist():
+                _flatten(pixels[:, top : bottom + 1, left : right + 1])
+        _flatten(pixels)
+
+
+class _Clutter(Sequence[Tensor]):
+    """Overlapping shapes of all sizes in muted colours, which have the statistics of photos."""
+
+    def __len__(self) -> int:
+        return _HELD_OUT * MOST
+
+    def __getitem__(self, number: Any) -> Any:
+        rng, picture = random.Random(number), Image.new("RGB", (_CLUTTER_SIDE,) * 2, "grey")
+        pen, tone = ImageDraw.Draw(picture), [rng.gauss(120, 18) for _ in range(3)]
+        for rank in range(_CLUTTER_SHAPES):
+            x, y = (rng.uniform(0, _CLUTTER_SIDE) for _ in range(2))
+            across, down = (_CLUTTER_SIDE * rng.uniform(0.1, 1) / (1 + rank / 4) for _ in range(2))
+            shade = rng.gauss(0, 50)
+            colour = tuple(min(255, max(0, round(rng.gauss(each + shade, 18)))) for each in tone)
+            draw: Any = rng.choice([pen.rectangle, pen.ellipse])
+            draw((x - across, y - down, x + across, y + down), colour)
+        return as_float(pil_to_tensor(picture.filter(ImageFilter.BoxBlur(rng.uniform(0.3, 1.5)))))
+
+
+def _opened(photos: Photos) -> Sequence[Tensor] | Tensor:
+    if photos is None:
+        return _Clutter()
+    if isinstance(photos, str | os.PathLike):
+        path = Path(photos).expanduser()
+        paths = [path] if path.is_file() else find_pictures(path)
+        if not paths:
+            raise PatchwashError(f"found no background photos in {photos}")
+        return BoxedImages(paths, None).images
+    if not len(photos):
+        raise PatchwashError("there are no background photos")
+    return photos[None] if isinstance(photos, Tensor) and photos.ndim == 3 else photos
+
+
+def _fitted(photo: Tensor, size: tuple[int, int]) -> Tensor:
+    check_images(photo[None] if isinstance(photo, Tensor) else photo)
+    return pil_to_tensor(ImageOps.fit(to_picture(photo).convert("RGB"), size[::-1]))
+
+
+def _flatten(pixels: Tensor) -> None:
+    pixels.copy_(pixels.float().mean((1, 2), keepdim=True))
