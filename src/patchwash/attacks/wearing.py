@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from patchwash.attacks.batch import Batch
-from patchwash.attacks.descent import Descent
+from patchwash.attacks.descent import Descent, Found
 from patchwash.attacks.goals import Goal
+from patchwash.attacks.overdrive import Backbones, Overdrive
 from patchwash.attacks.recipe import against_defense
 from patchwash.attacks.victim import Through, Victim
 from patchwash.errors import check_at_least, check_choice
@@ -25,6 +26,7 @@ class Search:
     """See docs/detector-attacks.md for each setting."""
 
     steps: int = 300
+    warm_up: int = 300
     batch_size: int = 8
     step_size: float | None = None
     defense: nn.Module | None = None
@@ -35,7 +37,8 @@ class Search:
 
     def __post_init__(self) -> None:
         check_at_least(1, batch_size=self.batch_size)
-        check_at_least(0, steps=self.steps, step_size=self.step_size, stealth=self.stealth)
+        check_at_least(0, steps=self.steps, warm_up=self.warm_up)
+        check_at_least(0, step_size=self.step_size, stealth=self.stealth)
 
 
 @dataclass(frozen=True)
@@ -64,14 +67,25 @@ def train_pattern(
     generator: torch.Generator,
 ) -> Trained:
     """Inside a session: the pattern with pieces of `size` that, worn so, best meets the goal."""
-    goal, through = against_defense(goal, victim, search.stealth, search.through)
     images = sample().images[:1]
+    backbones = Backbones.reached(victim, images) if search.warm_up and search.steps else None
 
     def stage(pattern: Pattern, first: int, last: int) -> Trained:
         threat, rate, report = wear(pattern), search.step_size or pattern.step_size, search.on_step
+
+        def descend(
+            on: Victim, aim: Goal, start: Tensor, steps: int, on_step: Callable[[int], None] | None
+        ) -> Found:
+            aim, through = against_defense(aim, on, search.stealth, search.through)
+            descent = Descent(on, threat, aim, steps, rate, through, on_step)
+            return descent.in_expectation(start, sample, generator)
+
+        start = threat.init(images, generator)
+        if backbones:
+            steps = round(search.warm_up * (last - first) / search.steps)
+            start = descend(backbones, Overdrive(), start, steps, None).parameters
         on_step = (lambda step: report(first + step)) if report else None
-        descent = Descent(victim, threat, goal, last - first, rate, through, on_step)
-        found = descent.in_expectation(threat.init(images, generator), sample, generator)
+        found = descend(victim, goal, start, last - first, on_step)
         return Trained(pattern, found.parameters[0], bool(found.blind))
 
     if look.form != "tc-ega":

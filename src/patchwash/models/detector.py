@@ -75,6 +75,10 @@ class Detector(nn.Module, ABC):
         """A faster stand-in for `candidates`, to search with on images like `sample`."""
         return self.candidates
 
+    def quick_features(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Tensor] | None:
+        """Its backbone's middle, if that can be reached, on cut-outs of images like `sample`."""
+        return None
+
     def label_of(self, name: int | str) -> int:
         label, count = find_class(str(name), self.class_names), len(self.class_names)
         if not 0 <= label < count:

@@ -4,6 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from patchwash.models.detector import Candidates, Detections, Detector
 from patchwash.models.fold import fold_by_watching
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.inner_features import inner_features
 from patchwash.models.search import agrees, lay_out, probe_gradient
 
 _LONGEST = 8  # times `size`: a sliver must not be enlarged without bound
@@ -53,15 +55,35 @@ class WrappedDetector(Detector):
         with self._running():
             return self._candidates(_rgb(images))
 
-    @torch.inference_mode(False)
     def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
+        twin = self._quick_copy(sample, bfloat16)
+        return self.candidates if twin is self else lambda images: twin._candidates(_rgb(images))
+
+    def quick_features(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Tensor] | None:
+        twin = copy.copy(self._quick_copy(sample, bfloat16))
+        layers = [each for each in twin.net.modules() if isinstance(each, nn.Conv2d)]
+        whole = inner_features(layers, partial(twin.candidates, sample[:1]))
+        if whole is None:
+            return None
+        zoom = whole[0] / min(sample.shape[2:])
+
+        def features(cutouts: Tensor) -> Tensor:
+            twin.size = round(zoom * min(cutouts.shape[2:]))  # as large as in the whole image
+            found = inner_features(layers, partial(twin._candidates, _rgb(cutouts)))
+            assert found is not None
+            return found[1]
+
+        return features
+
+    @torch.inference_mode(False)
+    def _quick_copy(self, sample: Tensor, bfloat16: bool) -> "WrappedDetector":
         sample = _rgb(sample[:1].detach()).clone()
         with suppress(Exception):  # networks may refuse to be copied or changed, in any way
             expected = probe_gradient(self._summary, sample)
             for twin in self._copies(sample, bfloat16 and has_fast_bfloat16(sample.device)):
                 if agrees(twin._summary, sample, expected):
-                    return lambda images: twin._candidates(_rgb(images))
-        return self.candidates
+                    return twin
+        return self
 
     def _copies(self, sample: Tensor, bfloat16: bool) -> Iterator["WrappedDetector"]:
         twin = copy.deepcopy(self).float().eval().requires_grad_(False)
