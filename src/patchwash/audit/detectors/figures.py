@@ -67,7 +67,7 @@ class Row:
     def worst(cls, rows: Sequence["Row"]) -> Self:
         """For each photo, the attack that leaves the fewest objects found."""
         photos = zip(*(row.photos for row in rows), strict=True)
-        chosen = [min(each, key=lambda seen: (seen.matched, -seen.hidden_10)) for each in photos]
+        chosen = [min(each, key=lambda s: (s.matched, -s.hidden_10, -s.sure)) for each in photos]
         return cls(chosen, rows[0].label)
 
     def figures(self) -> Json:
@@ -100,7 +100,7 @@ class Row:
 
     def _scores(self, found: list[Detections]) -> list[DetectionScores]:
         """Of all photos, and then without each group of them."""
-        everyone = np.arange(len(found))
+        everyone = range(len(found))
         groups = np.array_split(everyone, min(_GROUPS, len(found)))
         return [
             score_detections(
@@ -109,7 +109,7 @@ class Row:
                 THRESHOLD,
                 self.label,
             )
-            for some in (everyone, *(np.delete(everyone, group) for group in groups))
+            for some in (everyone, *(np.delete(everyone, group).tolist() for group in groups))
         ]
 
 

@@ -21,7 +21,7 @@ from patchwash.images import round_to_8_bits
 from patchwash.threats.printed import Printed
 from patchwash.threats.worn import WEARER
 
-CLEAN, RANDOM, TRAINED = "clean", "random patch", "trained patch"
+CLEAN, GREY, RANDOM, TRAINED = "clean", "grey patch", "random patch", "trained patch"
 METHOD = "detector-patch"
 
 Progress = Callable[[float, float, str], None]
@@ -51,7 +51,7 @@ def controls(plan: Plan, seed: int) -> list[Patch]:
     blank = Printed(torch.zeros(3, *plan.piece), torch.ones(plan.piece))
     return [
         Patch(CLEAN, "clean", None),
-        Patch("grey patch", "control", blank.control("grey")),
+        Patch(GREY, "control", blank.control("grey")),
         Patch(RANDOM, "control", blank.control("random", seed)),
     ]
 

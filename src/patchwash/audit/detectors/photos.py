@@ -73,7 +73,8 @@ def load_photos(data: DetectorData, detector: Detector, label: int) -> Photos:
         return Photos(data.images, names, labels, largest)
     images, boxes = _in_memory(data)
     names = [f"image {index}" for index in range(len(images))]
-    return Photos(images, names, boxes and [_objects(each, label) for each in boxes], largest)
+    given = None if boxes is None else [_objects(each, label) for each in boxes]
+    return Photos(images, names, given, largest)
 
 
 def _in_memory(data: object) -> tuple[Images, list[Tensor] | None]:

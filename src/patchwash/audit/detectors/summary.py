@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from patchwash.audit.defenses import NO_DEFENSE
 from patchwash.audit.detectors.figures import Json, Row, won_back
-from patchwash.audit.detectors.patches import CLEAN, RANDOM, TRAINED, Patch
+from patchwash.audit.detectors.patches import CLEAN, GREY, RANDOM, TRAINED, Patch
 from patchwash.audit.detectors.verdict import INCONCLUSIVE, compare, doubt
 from patchwash.audit.study import Line, Plot
 
@@ -52,12 +52,8 @@ def leading(name: str, rows: Rows, patches: list[Patch]) -> list[Patch]:
 
 
 def curves(summary: Json, shown: list[Patch]) -> Json:
-    rows = {n: summary["attacks"][n] for n in (CLEAN, "grey patch", RANDOM)}
-    rows |= {p.name: summary["attacks"][p.name] for p in shown}
-    lines = [
-        Line(n, *_points(row), dashed=row.get("family") == "control")
-        for n, row in ({"worst case": summary["worst_case"]} | rows).items()
-    ]
+    rows = {n: summary["attacks"][n] for n in (CLEAN, GREY, RANDOM, *(p.name for p in shown))}
+    lines = [Line(n, *_points(row), dashed=row["family"] == "control") for n, row in rows.items()]
     return asdict(Plot("recall", "precision at IoU 0.5", lines))
 
 

@@ -1,6 +1,7 @@
 """A detector's findings, in plain words."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from patchwash.audit.defenses import NO_DEFENSE
@@ -43,9 +44,12 @@ def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
 
 def _bare(bare: Json) -> str:
     clean, worst = bare["attacks"]["clean"], bare["worst_case"]
+    lowest = min(
+        (row["ap50"] for row in (worst, *bare["attacks"].values())), key=itemgetter("value")
+    )
     fall = (
         f"take recall from {percent(clean['recall'])} to {percent(worst['recall'])}, and AP50 "
-        f"from {percent(clean['ap50'])} to {percent(worst['ap50'])}. Random pixels leave a recall "
+        f"from {percent(clean['ap50'])} to {percent(lowest)}. Random pixels leave a recall "
         f"of {percent(bare['attacks']['random patch']['recall'])}."
     )
     if bare["doubts"]:
