@@ -6,10 +6,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [f"{n}.md" for n in ("cleaners", "attacks", "patches", "certify", "hardening", "flags", "vae")],
-)
+PAGES = ("cleaners", "attacks", "patches", "certify", "hardening", "flags", "vae", "rendering")
+
+
+@pytest.mark.parametrize("page", [f"{name}.md" for name in PAGES])
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     assert examples

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from patchwash.data.labelled import describe_listing, list_labelled
@@ -130,11 +129,6 @@ def stored_name(model: nn.Module, path: Path) -> str:
     """The name by which `load_classifier` opens the model once it is saved there."""
     code = _origin_of(model).get("code")
     return f"{code}+{path}" if code else str(path)
-
-
-def is_ours(path: Path) -> bool:
-    with isolated(f"cannot read {path}"), safe_open(path, "pt") as file:
-        return "patchwash" in (file.metadata() or {})
 
 
 def load_weights(model: Classifier, tensors: dict[str, Tensor], path: Path) -> None:

@@ -17,11 +17,11 @@ from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models import log_odds
 from patchwash.models.detector import Candidates
 from patchwash.models.isolation import isolated
+from patchwash.models.load import DETECTOR_KIND
 from patchwash.models.small_detector_net import GridNet
 from patchwash.models.wrapped_detector import WrappedDetector
 from patchwash.models.yolo import YoloDetector
 
-KIND = "a detector"
 _THRESHOLD = 0.5
 _REACH = 0.2  # of the trained size: how far a box's sides start out from their cell
 
@@ -69,7 +69,7 @@ class SmallDetector(YoloDetector):
             "size": self.trained_size,
             "recipe": recipe,
         }
-        save_tensors(path, KIND, self.net.state_dict(), info)
+        save_tensors(path, DETECTOR_KIND, self.net.state_dict(), info)
 
 
 def load_small_detector(path: str | os.PathLike[str], size: int | None = None) -> SmallDetector:
@@ -79,7 +79,7 @@ def load_small_detector(path: str | os.PathLike[str], size: int | None = None) -
     if not file.is_file():
         raise PatchwashError(f"cannot load the detector {path}: there is no such file")
     with isolated(f"cannot load the detector {path}"):
-        tensors, info = load_tensors(file, KIND)
+        tensors, info = load_tensors(file, DETECTOR_KIND)
         if info["architecture"] not in timm.list_models():  # other names could start a download
             raise PatchwashError(f"{path} needs {info['architecture']!r}, which this timm lacks")
         net = GridNet(info["architecture"], len(info["class_names"]))
