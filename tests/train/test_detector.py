@@ -10,7 +10,8 @@ from patchwash.data.boxed import load_boxed
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.detection_metrics import score_detections
-from patchwash.models.small_detector import KIND, load_small_detector
+from patchwash.models.load import DETECTOR_KIND
+from patchwash.models.small_detector import load_small_detector
 from patchwash.train import detector_scenes, figure_cutouts
 from patchwash.train.boxed_photos import OTHER, UNSURE, BoxedPhotos, Scene
 from patchwash.train.detector import train_detector
@@ -86,9 +87,9 @@ def test_size_sets_what_the_network_sees(trained):
 
 
 def test_a_file_cannot_name_a_download(trained, tmp_path):
-    tensors, info = load_tensors(trained, KIND)
+    tensors, info = load_tensors(trained, DETECTOR_KIND)
     path = tmp_path / "other.safetensors"
-    save_tensors(path, KIND, tensors, info | {"architecture": f"local-dir:{tmp_path}"})
+    save_tensors(path, DETECTOR_KIND, tensors, info | {"architecture": f"local-dir:{tmp_path}"})
     with pytest.raises(PatchwashError, match="which this timm lacks"):
         load_small_detector(path)
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from patchwash.errors import PatchwashError
-from patchwash.models import small_detector
 from patchwash.models.detector import Detector, library_of
 from patchwash.models.detector_zoo import load_torchvision_detector
 from patchwash.models.hugging_face import detects_objects, read_config
 from patchwash.models.hugging_face_detector import load_hugging_face_detector, wrap_hugging_face
 from patchwash.models.isolation import isolated
 from patchwash.models.load import (
+    DETECTOR_KIND,
     WEIGHT_FILES,
     base_and_file,
     names_code,
@@ -23,6 +23,7 @@ from patchwash.models.load import (
     stored_kind,
 )
 from patchwash.models.model_file import KIND as CLASSIFIER_KIND
+from patchwash.models.small_detector import load_small_detector
 from patchwash.models.torchvision_detector import TorchvisionDetector
 from patchwash.models.ultralytics_detector import UltralyticsDetector
 from patchwash.models.user_code import load_attribute
@@ -60,7 +61,7 @@ def is_detector(name: str | Path | nn.Module) -> bool:
         if name.lower().endswith(".safetensors"):
             base, path = base_and_file(name)
             kind = stored_kind(path)
-            return is_detector(base) if base and not kind else kind == small_detector.KIND
+            return is_detector(base) if base and not kind else kind == DETECTOR_KIND
         if names_code(name):
             return is_detector(load_attribute(name))
         if name.startswith("torchvision/"):
@@ -79,7 +80,7 @@ def _load(name: str) -> Detector:
             return load_torchvision_detector(base, path)
         if base or not kind:
             raise only_weights(str(path))
-        return small_detector.load_small_detector(path)
+        return load_small_detector(path)
     if names_code(name):
         return _wrap(load_attribute(name), name)
     if ending == ".py":
