@@ -61,9 +61,9 @@ def attack_flat(
     photos = load_boxed(data).first(limit)
     detectors = [load_sized(name, size, method) for name in model]
     victim = DetectorVictim(detectors, label, plan.search.defense)
-    recipe = {"attack": method, "models": model, "data": data.name, "class": victim.class_name}
-    recipe |= {"size": size, "seed": seed, "defense": given.get("defense"), **plan.describe()}
-    recipe |= {name: path.name for name, path in files.items()}
+    recipe: dict[str, Any] = {"attack": method, "models": model, "data": data.name, "seed": seed}
+    recipe |= {"class": victim.class_name, "size": size, "defense": given.get("defense")}
+    recipe |= plan.describe() | {name: path.name for name, path in files.items()}
     with progress_bar("Reading") as update:
         run = Run(victim, output, recipe, earlier, print_size, update)
         results = attack_photos(run, plan, photos, exported)
