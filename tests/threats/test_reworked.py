@@ -4,6 +4,8 @@ import torch
 from scipy.ndimage import map_coordinates
 
 from patchwash.errors import PatchwashError
+from patchwash.threats.harmony import Harmony
+from patchwash.threats.limited import HsvLimited, Smoothed
 from patchwash.threats.reworked import Reworked
 
 SIZE = 40, 56
@@ -80,6 +82,13 @@ def test_black_under_transparent_pixels_leaves_no_fringe():
     logo = Reworked((noise(*SIZE) > 0.5).float().expand(4, -1, -1), (17, 23), recolour=0)
     visible = logo.outline(extreme(logo)) > 0.1
     assert logo.picture(extreme(logo), logo.size)[:, visible].min() > 0.99
+
+
+@pytest.mark.parametrize("limit", [Smoothed, HsvLimited, lambda logo: Harmony(logo, "analogous")])
+def test_a_limit_on_the_look_keeps_a_logos_outline(limit):
+    logo = Reworked(noise(4, *SIZE), (17, 23))
+    for size in (None, SIZE):
+        assert limit(logo).outline(extreme(logo), size).equal(logo.outline(extreme(logo), size))
 
 
 def test_gradients_are_right_also_after_inference_mode():

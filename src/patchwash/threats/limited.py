@@ -33,6 +33,9 @@ class _Wrapper(Pattern):
     def project(self, parameters: Tensor) -> Tensor:
         return self.pattern.project(parameters)
 
+    def outline(self, parameters: Tensor, size: Size | None = None) -> Tensor:
+        return self.pattern.outline(parameters, size)
+
     def penalty(self, parameters: Tensor, draws: Tensor) -> Tensor | float:
         return self.pattern.penalty(parameters, draws)
 
