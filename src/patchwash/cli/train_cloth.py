@@ -9,7 +9,7 @@ from patchwash.cli import options, training
 from patchwash.cli.console import progress_bar
 from patchwash.errors import check_choice
 
-_STEPS = {"wgan": 5000, "vae": 2000}
+_STEPS = {"wgan": 5000, "vae": 2500}
 
 
 def cloth(

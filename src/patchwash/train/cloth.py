@@ -49,6 +49,8 @@ def train_cloth(
         generator = torch.Generator().manual_seed(hash((seed, step)))
         trainer.learn(swatches.draw(batch_size, generator), generator, step / steps)
         on_step(step + 1)
+    if isinstance(trainer, _Vae):
+        trainer.fit_prior(swatches.draw(_Vae.CODES, torch.Generator().manual_seed(seed)))
     save_weights(trainer.decoder, output, KIND, recipe)
     checkpoint.path.unlink(missing_ok=True)
 
@@ -91,7 +93,7 @@ class _Wgan(nn.Module):
 class _Vae(nn.Module):
     """Kingma and Welling, "Auto-Encoding Variational Bayes" (2014)."""
 
-    RATE, NOISE = 6e-3, 0.15
+    RATE, NOISE, CODES = 6e-3, 0.15, 1024
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,6 +110,17 @@ class _Vae(nn.Module):
         # The divergence comes in slowly, since latents that it switches off early stay off.
         loss = (error + min(1, 0.1 + 5 * progress) * divergence) / len(real)
         _descend(loss, self.optimizers, self.RATE * min(1, 0.1 + 50 * progress, 2 * (1 - progress)))
+
+    @torch.no_grad()
+    def fit_prior(self, real: Tensor) -> None:
+        """Make normal draws spread as the codes of real cloth do, or they give dull colours."""
+        means, log_variances = self.encoder(_emphasised(real)).chunk(2, 1)
+        spread = means.T.cov() + log_variances.exp().mean(0).diag()
+        parts = {"inks.0": slice(PALETTE), "expand": slice(PALETTE, None)}
+        for name, part in parts.items():
+            weight, bias = self.decoder.get_submodule(name).parameters()
+            bias += weight @ means[:, part].mean(0)
+            weight.copy_(weight @ torch.linalg.cholesky(spread[part, part]))
 
 
 _TRAINERS: dict[str, type[_Wgan | _Vae]] = {"wgan": _Wgan, "vae": _Vae}
