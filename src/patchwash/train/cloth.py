@@ -119,7 +119,7 @@ class _Vae(nn.Module):
         parts = {"inks.0": slice(PALETTE), "expand": slice(PALETTE, None)}
         for name, part in parts.items():
             weight, bias = self.decoder.get_submodule(name).parameters()
-            bias += weight @ means[:, part].mean(0)
+            bias.add_(weight @ means[:, part].mean(0))
             weight.copy_(weight @ torch.linalg.cholesky(spread[part, part]))
 
 
