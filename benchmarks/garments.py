@@ -6,6 +6,7 @@ each azimuth. If OUT names a folder, each texture and a few of its views are sav
 
 import os
 import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.attacks.garment_recall import empty_backdrops
 from patchwash.scene.figure import BUILDS, Figure
 from patchwash.scene.obj_file import read_image
+from patchwash.scene.panels import panels
 
 SIDE = 256
 SETTINGS = {"steps": "STEPS", "warm_up": "WARM_UP", "batch_size": "BATCH"}
@@ -54,7 +56,7 @@ def trained(name, attack=garment, **options):
     seconds = f"{time.process_time() - started:.0f}"
     if folder := os.environ.get("OUT"):
         result.save_texture(Path(folder, f"{name}.png"))
-        save_image(result.images, Path(folder, f"{name}-views.jpg"), nrow=4)
+        save_image(result.images, Path(folder, f"{name}-views.png"), nrow=4)
     return result.texture, seconds
 
 
@@ -116,21 +118,27 @@ def logo():
 
 
 def eot_3d():
-    """ResNet-18 on the figure's garments without a wearer, in 64 fresh views"""
+    """ResNet-18 on the figure's T-shirt without a wearer, in 64 fresh views over clutter"""
     header("Goal", "Original", "Changed", "Lab distance, texture", "As seen", "CPU seconds")
-    mesh, jersey = Figure().meshes()[1], 610
+    mesh, jersey = _shirt(), 610
     budget = {name: value for name, value in BUDGET.items() if name != "warm_up"}
     for name, goal in ("banana", 954), ("rifle", 764):
         started = time.process_time()
-        result = pw.attacks.eot_3d(
-            classifier(), mesh, jersey, target=goal, backgrounds=data("photos-train"), **budget
-        )
+        result = pw.attacks.eot_3d(classifier(), mesh, jersey, target=goal, **budget)
         shares = (percent(each, True) for each in (result.success_clean, result.success))
         distances = (f"{each:.1f}" for each in (result.lab_distance, result.distance.mean()))
         row(name, *shares, *distances, f"{time.process_time() - started:.0f}")
         if folder := os.environ.get("OUT"):
             Path(folder).mkdir(parents=True, exist_ok=True)
-            save_image(result.images[:8], Path(folder, f"{name}-views.jpg"), nrow=4)
+            save_image(result.images[:8], Path(folder, f"{name}-views.png"), nrow=4)
+
+
+def _shirt():
+    cloth, hem = Figure().meshes()[1], min(panel.box[1] for panel in panels("shirt"))
+    kept = cloth.texture.uvs[cloth.texture.uv_faces[:, 0], 1] >= hem
+    used, faces = cloth.faces[kept].unique(return_inverse=True)
+    texture = replace(cloth.texture, uv_faces=cloth.texture.uv_faces[kept])
+    return replace(cloth, vertices=cloth.vertices[used], faces=faces, texture=texture)
 
 
 if __name__ == "__main__":

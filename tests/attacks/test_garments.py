@@ -216,6 +216,12 @@ def test_people_in_the_photos_do_not_count():
     assert not measured.noticed.any()
 
 
+def test_a_photo_full_of_people_gives_way_to_an_empty_one():
+    crowded = SCREEN.roll(-1, 1)
+    measured = measure_garment(Red(), "plain", **FEW | {"backgrounds": [crowded[0], SCREEN[0]]})
+    assert all(each.image[:, 0, 0].tolist() == [0, 1, 0] for each in measured.examples)
+
+
 def test_a_box_that_is_too_large_notices_the_figure_without_finding_it():
     class Loose(BlueBlind):
         def detect(self, images, threshold):

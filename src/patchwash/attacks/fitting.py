@@ -35,7 +35,7 @@ from patchwash.threats.look import Look
 from patchwash.threats.on_figure import OnFigure
 from patchwash.threats.worn import Worn
 
-_SEARCH = {"steps": 600, "batch_size": 4}
+_SEARCH = {"steps": 300, "batch_size": 4}
 _CACHE_MB = 256
 _TEST_REPEATS = 2
 

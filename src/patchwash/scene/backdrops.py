@@ -20,7 +20,7 @@ Photos = str | os.PathLike[str] | Tensor | Sequence[Tensor] | None
 
 MOST = 256  #: photos in use at once, which bounds memory and the cost of clearing them
 _HELD_OUT = 5  # one photo in so many
-_CLEARINGS = 3
+_CLEARINGS, _TRIES, _MOST_PAINTED = 3, 4, 0.25
 _CLUTTER_SIDE, _CLUTTER_SHAPES = 256, 120
 
 
@@ -48,15 +48,25 @@ class Backdrops:
         self._pixels = [
             _fitted(source[numbers[n * len(numbers) // count]], size) for n in range(count)
         ]
-        self._intruders, self._cleared = intruders, set[int]()
+        self._intruders = intruders
+        self._painted: dict[int, float] = {}  # the share of each photo that has been cleared
 
     def pick(self, draws: Iterable[float], device: torch.device) -> Tensor:
         """N x 3 x H x W, one for each uniform draw."""
-        numbers = [int(draw * len(self._pixels)) for draw in draws]
-        for number in sorted(set(numbers) - self._cleared):
-            self._clear(self._pixels[number], device)
-            self._cleared.add(number)
+        numbers = [self._intact(int(draw * len(self._pixels)), device) for draw in draws]
         return as_float(torch.stack([self._pixels[number] for number in numbers]).to(device))
+
+    def _intact(self, first: int, device: torch.device) -> int:
+        """This photo or, if much of it is painted out, the best of the next few."""
+        numbers = [(first + step) % len(self._pixels) for step in range(_TRIES)]
+        for number in numbers:
+            if number not in self._painted:
+                pixels, before = self._pixels[number], self._pixels[number].clone()
+                self._clear(pixels, device)
+                self._painted[number] = float((pixels != before).any(0).float().mean())
+            if self._painted[number] <= _MOST_PAINTED:
+                return number
+        return min(numbers, key=self._painted.__getitem__)
 
     def _clear(self, pixels: Tensor, device: torch.device) -> None:
         """In place. Painting out one person can reveal another, so it looks again."""

@@ -121,6 +121,7 @@ class Repainted(Threat):
     def penalty(self, parameters: Tensor, images: Tensor, draws: Tensor) -> Tensor | float:
         if not self.lab_weight:
             return 0.0
+        images, draws = images[:1], draws[:1]  # one view stands for the pass, to save time
         changed = self.render(self._split(self._flat + parameters[0]), images, draws)
         return self.lab_weight * seen_distance(changed, self.render(self._searched, images, draws))
 
