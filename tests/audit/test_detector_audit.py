@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 import patchwash as pw
-from patchwash.audit.detectors.figures import Row, Seen, ratio, unlabelled
+from patchwash.audit.detectors.figures import Row, Seen, ratio, unlabelled, won_back
 from patchwash.audit.detectors.photos import Photo, load_photos
 from patchwash.audit.detectors.windows import Windows
 from patchwash.audit.intervals import jackknife, student, wilson
@@ -191,10 +191,17 @@ def test_an_unlabelled_neighbour_is_no_trace_of_a_hidden_object():
     assert (seen.matched, seen.hidden_10) == (0, 1)
 
 
-def test_the_worst_case_is_taken_photo_by_photo():
-    def row(*counts):
-        return Row([Seen.of(sure(PLACES[:n]), objects(PLACES), PLACES[:0], 1) for n in counts], 1)
+def row(*counts):
+    return Row([Seen.of(sure(PLACES[:n]), objects(PLACES), PLACES[:0], 1) for n in counts], 1)
 
+
+def test_nothing_is_won_back_from_a_chance_loss():
+    clean, half, none, chance = row(*[2] * 6), row(*[1] * 6), row(*[0] * 6), row(1, *[2] * 5)
+    assert won_back(clean, [(chance, clean)]) is None
+    assert won_back(clean, [(chance, none), (none, half)])["value"] == 0.5
+
+
+def test_the_worst_case_is_taken_photo_by_photo():
     assert Row.worst([row(2, 0, 1), row(1, 2, 1)]).figures()["found"] == [1, 0, 1]
 
 

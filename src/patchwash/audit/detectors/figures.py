@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.ops import box_area, box_iou
 
 from patchwash.attacks.detector_patches import THRESHOLD
+from patchwash.audit.detectors.verdict import compare
 from patchwash.audit.intervals import jackknife
 from patchwash.data.objects import Objects
 from patchwash.models.detection_metrics import DetectionScores, score_detections, select
@@ -124,7 +125,14 @@ def ratio(parts: np.ndarray, wholes: np.ndarray, repeats: int = 1) -> Json | Non
 
 
 def won_back(clean: Row, pairs: Iterable[tuple[Row, Row]]) -> Json | None:
-    """Of the recall that the bare detector loses, over attacks given as (bare, defended)."""
+    """Of the recall that the bare detector loses, over attacks given as (bare, defended).
+
+    Attacks that do not clearly hurt it are left out: a share of their loss would be noise.
+    """
+    found = clean.matched.tolist()
+    pairs = [(b, d) for b, d in pairs if compare(found, b.matched.tolist()) == "helps"]
+    if not pairs:
+        return None
     counts = np.array([(d.matched - b.matched, clean.matched - b.matched) for b, d in pairs])
     won, lost = counts.sum(0)
     return ratio(won, lost, len(counts))
