@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +32,7 @@ from patchwash.threats.conditions import Conditions
 from patchwash.threats.layouts import Layout
 from patchwash.threats.look import Look
 from patchwash.threats.on_figure import OnFigure
+from patchwash.threats.pattern import Pattern
 from patchwash.threats.worn import Worn
 
 _SEARCH = {"steps": 300, "batch_size": 4}
@@ -99,8 +99,10 @@ def fit(
     with victim.session(fitting.seed, device) as generator:
         cache_mb = _CACHE_MB if viewpoints.views == "fixed" else 0  # other views never repeat
         studio = Studio(fitting.poses, fitting.builds, device, cache_mb)
-        stage = {"layout": layout, "studio": studio, "conditions": conditions}
-        wear = partial(OnFigure, dropout=fitting.dropout, **stage, **penalties)
+
+        def wear(pattern: Pattern) -> OnFigure:
+            return OnFigure(pattern, layout, studio, conditions, fitting.dropout, **penalties)
+
         wear(look.pattern(layout.piece))
         training = empty_backdrops(victim, photos, size, "train", passes)
         testing = empty_backdrops(victim, photos, size, "test", views)

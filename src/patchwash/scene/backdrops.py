@@ -61,24 +61,25 @@ class Backdrops:
         numbers = [(first + step) % len(self._pixels) for step in range(_TRIES)]
         for number in numbers:
             if number not in self._painted:
-                pixels, before = self._pixels[number], self._pixels[number].clone()
-                self._clear(pixels, device)
-                self._painted[number] = float((pixels != before).any(0).float().mean())
+                self._painted[number] = self._clear(self._pixels[number], device)
             if self._painted[number] <= _MOST_PAINTED:
                 return number
         return min(numbers, key=self._painted.__getitem__)
 
-    def _clear(self, pixels: Tensor, device: torch.device) -> None:
-        """In place. Painting out one person can reveal another, so it looks again."""
+    def _clear(self, pixels: Tensor, device: torch.device) -> float:
+        """In place; gives the share painted. Hiding one person can reveal another."""
         if self._intruders is None:
-            return
+            return 0.0
+        painted = torch.zeros(pixels.shape[1:])
         for _ in range(_CLEARINGS):
             boxes = self._intruders(as_float(pixels[None].to(device)))
             if not len(boxes):
-                return
+                return float(painted.mean())
             for left, top, right, bottom in boxes.clamp_min(0).int().tolist():
-                _flatten(pixels[:, top : bottom + 1, left : right + 1])
-        _flatten(pixels)
+                box = ..., slice(top, bottom + 1), slice(left, right + 1)
+                pixels[box], painted[box] = pixels[box].float().mean((1, 2), True).byte(), 1
+        pixels.fill_(128)
+        return 1.0
 
 
 class _Clutter(Sequence[Tensor]):
@@ -117,7 +118,3 @@ def _opened(photos: Photos) -> Sequence[Tensor] | Tensor:
 def _fitted(photo: Tensor, size: tuple[int, int]) -> Tensor:
     check_images(photo[None] if isinstance(photo, Tensor) else photo)
     return pil_to_tensor(ImageOps.fit(to_picture(photo).convert("RGB"), size[::-1]))
-
-
-def _flatten(pixels: Tensor) -> None:
-    pixels.copy_(pixels.float().mean((1, 2), keepdim=True))

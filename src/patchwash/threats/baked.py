@@ -62,7 +62,7 @@ class Baked(Pattern):
         layout, side = self._cloth.texture, self.size[0]
         assert isinstance(layout, UVTexture)
         flat = Mesh(functional.pad(layout.uvs, (0, 1)), layout.uv_faces, layout)
-        lens = [[side, 0, -0.5], [0, side, -0.5], [0, 0, 1]]
+        lens = np.array([[side, 0, -0.5], [0, side, -0.5], [0, 0, 1]])
         view = View.pinhole(lens, np.diag([1, -1, -1]), [0, 1, 1], side)
         seen = Scene([flat], antialias=1, cache_mb=0).rasterise(view).parts[0]
         fragment = torch.full((side * side,), -1)
