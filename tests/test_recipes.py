@@ -247,6 +247,20 @@ def test_a_stacked_batch_stays_stacked_and_is_the_cleaners_result_rounded(method
     assert augmentation.metadata == {"id": "ours"}
 
 
+def test_a_mixed_batch_keeps_its_order_over_several_passes(monkeypatch):
+    monkeypatch.setattr("patchwash.clean.maite._PIXELS_PER_PASS", 32 * 32)
+    random = np.random.default_rng(0)
+    images = [random.integers(0, 256, (3, 32, 32 + index % 2), np.uint8) for index in range(9)]
+    images[4] = images[4] / np.float32(255)
+    augmentation = CleanerAugmentation(pw.Cleaner("lgs"))
+    passes = watch(augmentation.cleaner)
+    cleaned, _, _ = augmentation((images, None, None))
+    assert max(map(len, passes)) == 2
+    for image, result in zip(images, cleaned, strict=True):
+        (alone,), _, _ = augmentation(([image], None, None))
+        assert not np.array_equal(result, image) and np.allclose(result, alone, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("image", "cause"),
     [
