@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from patchwash.clean import files, workers
+from patchwash.clean import files
+from patchwash.clean.receipts import receipt_path
 
 PATCH = {"frame": 0, "left": 16, "top": 8, "right": 32, "bottom": 24}
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="workers must inherit a mock")
@@ -191,21 +192,26 @@ def test_bad_input_writes_nothing(clean, arguments, cause):
     assert set(tree(Path())) == {"a.png", "notes.txt"}
 
 
+def in_mid_video(monkeypatch, action):
+    original = files.FileCleaner.__call__
+
+    def call(self, job, on_progress):
+        def progress(share):
+            assert list(job.output.parent.glob(".*.partial"))
+            action(job)
+
+        return original(self, job, progress)
+
+    monkeypatch.setattr(files.FileCleaner, "__call__", call)
+
+
 @needs_fork
 def test_a_crashed_worker_loses_only_its_file(clean, monkeypatch):
     for number in range(30):
         write(Path(f"in/{number:02}.png"))
     write_video(Path("in/01.mkv"), [True] * 3)
 
-    def crash_in_video(job, cleaner, on_progress):
-        def progress(share, partials):
-            on_progress(share, partials)
-            if any(partial.exists() for partial in partials):
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        return files.clean_file(job, cleaner, progress)
-
-    monkeypatch.setattr(workers, "clean_file", crash_in_video)
+    in_mid_video(monkeypatch, lambda job: os.kill(os.getpid(), signal.SIGKILL))
     status, lines, _ = clean("in", "-o", "out", "--workers", 2)
     assert status == 1 and "worker died" in lines["in/01.mkv"]["error"]
     assert set(tree(Path("out"))) == {f"{number:02}.png" for number in range(30)}
@@ -217,19 +223,91 @@ def test_ctrl_c_leaves_no_partial_file(clean, monkeypatch):
     for name in "ab":
         write_video(Path(f"in/{name}.mkv"), [True] * 3)
 
-    def interrupt(job, cleaner, on_progress):
-        def progress(share, partials):
-            on_progress(share, partials)
-            if any(partial.exists() for partial in partials):
-                if job.source.stem == "a":
-                    os.kill(os.getppid(), signal.SIGINT)
-                time.sleep(30)
+    def interrupt(job):
+        if job.source.stem == "a":
+            os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(30)
 
-        return files.clean_file(job, cleaner, progress)
-
-    monkeypatch.setattr(workers, "clean_file", interrupt)
+    in_mid_video(monkeypatch, interrupt)
     assert clean("in", "-o", "out", "--workers", 2)[0] == 130
     assert tree(Path("out")) == {}
+
+
+@pytest.fixture
+def stopped(clean, monkeypatch, capfd):
+    """Hard-kill a run over a, b and c at its nth rename. Gives the files that are cleaned later."""
+    for level, name in enumerate("abc"):
+        write(Path(f"in/{name}.png"), compress_level=level)
+    original, cleaned = files._clean_picture, []
+
+    def stop(renames):
+        if not (child := os.fork()):
+            left, rename = iter(range(renames - 1, -1, -1)), os.replace
+            os.replace = lambda *paths: rename(*paths) if next(left) else os._exit(9)
+            try:
+                clean(*RESUMED)
+            finally:
+                os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+        capfd.readouterr()
+        monkeypatch.setattr(
+            files,
+            "_clean_picture",
+            lambda job, *rest: cleaned.append(job.source.stem) or original(job, *rest),
+        )
+        return cleaned
+
+    return stop
+
+
+RESUMED = ("in", "-o", "out", "--masks", "--workers", 1)
+
+
+@needs_fork
+@pytest.mark.parametrize(("renames", "left"), [(1, "abc"), (2, "abc"), (3, "bc"), (6, "c")])
+def test_a_killed_run_resumes(clean, stopped, renames, left):
+    _, whole, _ = clean(*RESUMED)
+    Path("out").rename("whole")
+    cleaned = stopped(renames)
+    assert list(Path("out").glob(".*.partial"))
+    status, lines, err = clean(*RESUMED)
+    assert (status, "".join(cleaned), lines) == (0, left, whole) and "resuming" in err
+    assert tree(Path("out")) == tree(Path("whole"))
+    assert "--overwrite" in clean(*RESUMED)[2]  # a run that ended is not resumed
+
+
+def flip_a_byte(path):
+    """Size and time stay, and the picture still opens."""
+    before, data = path.stat(), path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@needs_fork
+@pytest.mark.parametrize("changed", ["in/a.png", "out/a.png", "out/a.png.mask.png", "receipt", ""])
+def test_a_stale_or_foreign_file_is_not_taken_for_finished(clean, stopped, changed):
+    cleaned, other = stopped(5), () if changed else ("--block", 4)
+    if changed:
+        flip_a_byte(receipt_path(Path("out/a.png")) if changed == "receipt" else Path(changed))
+    before = Path("out/a.png").read_bytes(), Path("out/a.png.mask.png").read_bytes()
+    status, lines, _ = clean(*RESUMED, *other)
+    assert status == 1 and "--overwrite" in lines["in/a.png"]["error"]
+    assert bool(lines["in/b.png"]["error"]) == bool(other) and cleaned == ["c"]
+    assert before == (Path("out/a.png").read_bytes(), Path("out/a.png.mask.png").read_bytes())
+    clean(*RESUMED, *other, "--overwrite")
+    assert "a" in cleaned
+
+
+@needs_fork
+def test_what_a_killed_run_left_is_no_input_and_no_other_run_removes_it(clean, stopped):
+    stopped(3)
+    left = set(Path("out").glob(".*"))
+    assert set(clean("out", "-o", "again", "--workers", 1)[1]) == {
+        "out/a.png",
+        "out/a.png.mask.png",
+    }
+    assert clean(write(Path("d.png")), "-o", "out")[0] == 0
+    assert set(Path("out").glob(".*")) == left
 
 
 def test_help_and_clean_load_only_what_they_need(tmp_path):
@@ -238,7 +316,7 @@ import contextlib, sys
 from patchwash.cli.main import main
 for arguments, unwanted in (
     (["clean", "--help"], {"torch", "numpy", "PIL", "av"}),
-    (["clean", "a.png", "-o", "out"], {"timm", "transformers"}),
+    (["clean", "a.png", "-o", "out"], {"timm", "transformers", "ray"}),
 ):
     with contextlib.suppress(SystemExit):
         main(arguments)

@@ -6,18 +6,22 @@ import platform
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
 
+from patchwash import __version__
 from patchwash.clean.cleaner import Cleaner
+from patchwash.clean.outputs import begin, finished_figures, partials_of, publish, writing
 from patchwash.clean.plan import Job
+from patchwash.clean.receipts import hash_of
 from patchwash.clean.regions import Finding
 from patchwash.clean.steady import SteadyMask
-from patchwash.data.atomic import atomic_path
+from patchwash.data.digest import digest
 from patchwash.data.frame import Frame
 from patchwash.data.kinds import VIDEOS
 from patchwash.data.pictures import describe_failure, open_picture
@@ -31,8 +35,8 @@ _LARGE = 16_000_000  # pixels, past which encoding sets the peak of memory
 for _decoder in ("imagecodecs", "tifffile"):
     logging.getLogger(_decoder).addHandler(logging.NullHandler())
 
-#: Told, while a video runs, the share that is done and the temporary files in use.
-OnProgress = Callable[[float, list[Path]], None]
+#: Told, while a video runs, the share that is done.
+OnProgress = Callable[[float], None]
 
 
 @dataclass
@@ -56,18 +60,30 @@ class Report:
         self.share_masked += (finding.share - self.share_masked) / self.frames
 
 
-def clean_file(job: Job, cleaner: Cleaner, on_progress: OnProgress) -> Report:
-    """Write the job's outputs, or none of them and report why."""
-    report = Report(str(job.source), str(job.output), str(job.mask) if job.mask else None)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if job.kind in VIDEOS:
-                _clean_video(job, cleaner, report, on_progress)
-            else:
-                _clean_picture(job, cleaner, report)
-    except Exception as error:  # each decoder has errors of its own
-        return Report(str(job.source), error=describe_failure(error))
-    return report
+class FileCleaner:
+    """A cleaner, built from its settings, that skips what a stopped run had finished."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.cleaner = Cleaner(**settings)
+        plain = {name: value for name, value in settings.items() if not isinstance(value, Path)}
+        self.key = digest(__version__, self.cleaner, plain)
+
+    def __call__(self, job: Job, on_progress: OnProgress = lambda _: None) -> Report:
+        """Write the job's outputs, or none of them and report why."""
+        report = Report(str(job.source), str(job.output), str(job.mask) if job.mask else None)
+        try:
+            key = digest(self.key, hash_of(job.source), len(job.targets))
+            if figures := finished_figures(job, key):
+                return replace(report, **figures)
+            with partials_of(job) as partials, warnings.catch_warnings(action="ignore"):
+                if job.kind in VIDEOS:
+                    _clean_video(job, partials, self.cleaner, report, on_progress)
+                else:
+                    _clean_picture(job, partials, self.cleaner, report)
+                publish(job, partials, key, vars(report))
+        except Exception as error:  # each decoder has errors of its own
+            return Report(str(job.source), error=describe_failure(error))
+        return report
 
 
 def _clean_frame(frame: Frame, clean: Callable[[np.ndarray], Finding], report: Report) -> Finding:
@@ -79,7 +95,7 @@ def _clean_frame(frame: Frame, clean: Callable[[np.ndarray], Finding], report: R
     return finding
 
 
-def _clean_picture(job: Job, cleaner: Cleaner, report: Report) -> None:
+def _clean_picture(job: Job, partials: list[Path], cleaner: Cleaner, report: Report) -> None:
     data = job.source.read_bytes()
     picture = open_picture(data)
     frames, masks, pixels = [], [], 0
@@ -94,17 +110,11 @@ def _clean_picture(job: Job, cleaner: Cleaner, report: Report) -> None:
         if pixels > _LARGE and platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)  # it still holds the locator's freed tensors
         data = picture.encode(frames)
-    with ExitStack() as stack:
-        _begin(stack, job, job.output).write_bytes(data)
+    begin(job, partials)
+    with writing(job):
+        partials[0].write_bytes(data)
         if job.mask:
-            _begin(stack, job, job.mask).write_bytes(_encode_masks(masks))
-
-
-def _begin(stack: ExitStack, job: Job, target: Path) -> Path:
-    try:
-        return stack.enter_context(atomic_path(target, like=job.source))
-    except OSError as error:  # the report would otherwise blame the input
-        raise PatchwashError(f"cannot write {target}: {error.strerror}") from error
+            partials[1].write_bytes(_encode_masks(masks))
 
 
 def _encode_masks(masks: list[np.ndarray]) -> bytes | bytearray:
@@ -116,20 +126,21 @@ def _encode_masks(masks: list[np.ndarray]) -> bytes | bytearray:
     return imagecodecs.apng_encode(stack, 1)
 
 
-def _clean_video(job: Job, cleaner: Cleaner, report: Report, on_progress: OnProgress) -> None:
+def _clean_video(
+    job: Job, partials: list[Path], cleaner: Cleaner, report: Report, on_progress: OnProgress
+) -> None:
     from patchwash.data.video import Moment, edit_video
     from patchwash.data.video_writer import MaskWriter
 
     clean = partial(cleaner.clean_pixels, steady=SteadyMask())
+    begin(job, partials)
     with ExitStack() as stack:
-        partials = [_begin(stack, job, p) for p in (job.output, job.mask) if p]
-        on_progress(0, partials)
         masks = stack.enter_context(closing(MaskWriter(partials[1]))) if job.mask else None
 
         def edit(frame: Frame, moment: Moment) -> None:
             finding = _clean_frame(frame, clean, report)
             if masks:
                 masks.write(finding.mask, moment.seconds)
-            on_progress(moment.progress, partials)
+            on_progress(moment.progress)
 
         edit_video(job.source, job.kind, partials[0], edit)

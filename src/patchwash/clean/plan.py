@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from patchwash.clean.receipts import HIDDEN, receipt_path
 from patchwash.data.kinds import VIDEOS, kind_of_file, kind_of_name
 from patchwash.errors import PatchwashError
 
@@ -20,7 +21,12 @@ class Job:
     kind: str = ""
     size: int = 0
     mask: Path | None = None
+    overwrite: bool = False
     error: str | None = None
+
+    @property
+    def targets(self) -> list[Path]:
+        return [self.output, self.mask] if self.mask else [self.output]
 
 
 @dataclass
@@ -28,6 +34,7 @@ class Plan:
     jobs: list[Job] = field(default_factory=list)  #: with an error, where one is known already
     others: int = 0  #: files that are neither pictures nor video
     in_output: int = 0  #: files left out because they lie in the output folder
+    reached: int = 0  #: files for which a stopped run left a receipt
 
 
 def plan_jobs(inputs: Sequence[Path], output: Path, *, masks: bool, overwrite: bool) -> Plan:
@@ -61,8 +68,11 @@ def plan_jobs(inputs: Sequence[Path], output: Path, *, masks: bool, overwrite: b
         # Linked folders meet, and many disks ignore letter case and how an accent is spelt.
         if (parent := job.output.parent) not in folders:
             folders[parent] = os.path.realpath(parent)
-        targets = {_fold(f"{folders[parent]}/{p.name}"): p for p in (job.output, job.mask) if p}
-        causes = (_obstacle(p, taken.get(key), protected, overwrite) for key, p in targets.items())
+        targets = {_fold(f"{folders[parent]}/{p.name}"): p for p in job.targets}
+        job.overwrite, reached = overwrite, os.path.lexists(receipt_path(job.output))
+        plan.reached += reached
+        allowed = overwrite or reached  # the worker holds what exists against the receipt
+        causes = (_obstacle(p, taken.get(key), protected, allowed) for key, p in targets.items())
         job.error = _conversion(job) or next(filter(None, causes), None)
         if not job.error:
             taken |= dict.fromkeys(targets, job.source)
@@ -80,6 +90,8 @@ def _walk(
         return
     if (folder := _identity(path)) not in above:  # a link may lead back up
         for child in children:
+            if child.name.startswith(HIDDEN):  # what a stopped run left may look like a picture
+                continue
             inside = in_output or folder == output
             yield from _walk(child, name / child.name, output, (*above, folder), inside)
 
@@ -116,7 +128,11 @@ def _obstacle(path: Path, owner: Path | None, inputs: set[Identity], overwrite: 
         return f"{path} is among the inputs, which are never overwritten"
     if path.is_dir():
         return f"{path} is a folder"
-    return None if overwrite else f"{path} exists: pass --overwrite to replace it"
+    return None if overwrite else in_the_way(path)
+
+
+def in_the_way(path: Path) -> str:
+    return f"{path} exists: pass --overwrite to replace it"
 
 
 def _identity(path: Path) -> Identity | None:

@@ -12,6 +12,7 @@ import typer
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.cli import options
 from patchwash.cli.console import print_error, print_note, progress_bar
+from patchwash.cli.ray_option import Ray
 
 
 def clean(
@@ -33,8 +34,9 @@ def clean(
     workers: Annotated[
         int | None, typer.Option(min=1, help="Processes; by default one per core, up to 8.")
     ] = None,
+    ray: Ray = None,
 ) -> None:
-    """Remove patches from pictures and video."""
+    """Remove patches from pictures and video. Resumes if it was stopped."""
     from patchwash.clean.plan import plan_jobs
 
     plan = plan_jobs(inputs, output, masks=masks, overwrite=overwrite)
@@ -52,13 +54,15 @@ def clean(
         print_note(f"not copied, as neither picture nor video: {plan.others} file(s)")
     if plan.in_output:
         print_note(f"left out, as already inside {output}: {plan.in_output} file(s)")
+    if plan.reached:
+        print_note(f"resuming a stopped run, which had reached {plan.reached} file(s)")
     cleaned = copied = failed = 0
     # Like Ctrl-C, `kill` must unwind the stack, which removes partial files.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with (
             progress_bar("Cleaning", len(plan.jobs)) as update,
-            closing(clean_files(plan.jobs, settings, workers, update)) as reports,
+            closing(clean_files(plan.jobs, settings, workers, update, ray)) as reports,
         ):
             for report in reports:
                 if report.error:

@@ -1,0 +1,1 @@
+"""Run the parts of a job on Ray."""
