@@ -1,7 +1,7 @@
 """The audit of changes within a norm: a fixed ensemble, as in Croce and Hein's AutoAttack."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from patchwash.attacks.batch import chunk_size
 from patchwash.audit import suite
@@ -19,6 +19,9 @@ class NormCampaign(Campaign):
     norm: Norm
     eps: float
     transferred: tuple[Attack, ...] = ()  #: made on other models
+
+    trains: ClassVar[bool] = False
+    lanes: ClassVar[int] = 3
 
     @property
     def suite(self) -> NormSuite:
@@ -39,7 +42,10 @@ class NormCampaign(Campaign):
         return self.suite.control()
 
     def run(self, everything: list[Trials]) -> None:
+        self.offer_parts(everything)  # not sooner, since the studies change the keys
         self.note_randomness(everything)
+        for attack in self.transferred:  # likewise, its source picks a quick copy
+            attack.run(self.first(1), [0], 0)
         for trials, chunk, first in self.chunks(everything):
             victim, here = trials.defense.victim, set(range(first, first + len(chunk)))
             for attack in (suite.CLEAN, self.control(), *self.transferred):
@@ -54,5 +60,5 @@ class NormCampaign(Campaign):
                     trials.run(attack, chunk, first, range(self.preset.studied))
                 unlimited = suite.unlimited(victim, self.preset)
                 self.probe(trials, unlimited, chunk, first, here - trials.broken("clean"))
-        for trials in everything if self.differentiable else ():
+        for trials in self.own(everything) if self.differentiable else ():
             self.probe_gradient(trials)

@@ -15,6 +15,7 @@ from patchwash.audit.campaign import Campaign
 from patchwash.audit.defenses import Defenses, prepare_defenses
 from patchwash.audit.journal import Journal
 from patchwash.audit.norm_campaign import NormCampaign
+from patchwash.audit.parts import OnPrepared
 from patchwash.audit.patch_campaign import MOST_TRAINING_IMAGES, PatchCampaign
 from patchwash.audit.presets import PRESETS
 from patchwash.audit.report import Report
@@ -57,6 +58,7 @@ def run_audit(
     seed: int = 0,
     output: str | os.PathLike[str] | None = None,
     on_progress: Callable[[float, float, str], None] | None = None,
+    on_prepared: OnPrepared | None = None,
     **extras: Unpack[Extras],
 ) -> Report:
     """Measure how a threat hurts a classifier or a detector, bare and behind each of `defenses`.
@@ -89,6 +91,7 @@ def run_audit(
             seed=seed,
             output=output,
             on_progress=on_progress,
+            on_prepared=on_prepared,
         )
     owner = "a detector's audit, and this is a classifier"
     _refuse(owner, **{"class (label)": label}, size=size, scale=scale)
@@ -128,6 +131,7 @@ def run_audit(
         "seed": seed,
         "differentiable": classifier.differentiable if classifier else True,
         "report_progress": on_progress or (lambda *_: None),
+        "on_prepared": on_prepared,
     }
     campaign: Campaign
     if norm:
@@ -171,6 +175,7 @@ def run_audit(
     if isinstance(campaign, NormCampaign):
         studies = run_with_studies(campaign, model, everything, extras)
     else:
+        campaign.offer_parts(everything)
         campaign.run(everything)
     report = Report(summarise(settings, everything, studies, images, class_names_of(model)))
     if folder:

@@ -93,6 +93,8 @@ class Trials:
 
         key = digest(self.key, attack.name, positions, batch.images, batch.labels)
         records, best = self.journal.value(key, compute)
+        for record in () if shown else records:  # a worker takes each chunk for the first
+            record["pictures"] = {}
         trial.records += [Record(**record) for record in records]
         trial.ceiling += [Record(**record) for record in best]
 

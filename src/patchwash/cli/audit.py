@@ -1,7 +1,9 @@
 """`patchwash audit`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,6 +11,7 @@ from patchwash.audit.presets import PRESETS
 from patchwash.clean.choices import DEFAULT_METHOD, METHODS
 from patchwash.cli import options
 from patchwash.cli.console import print_error, printable, progress_bar
+from patchwash.cli.ray_option import Ray
 
 
 def audit(
@@ -89,18 +92,23 @@ def audit(
     ] = None,
     seed: options.Seed = 0,
     overwrite: options.Overwrite = False,
+    ray: Ray = None,
 ) -> None:
     """Measure how attacks hurt a model, and whether defences help. Resumes if repeated."""
     for name in ("report.json", "report.html"):
         options.check_output(output / name, overwrite)
+    from patchwash.audit.on_ray import audit_on_ray
     from patchwash.audit.run import run_audit
     from patchwash.models.load import load_classifier
     from patchwash.models.load_detector import is_detector, load_detector
 
-    audited = load_detector(model) if is_detector(model) else load_classifier(model)
     names = [name.strip() for each in defense or () for name in each.split(",")]
-    with progress_bar("Preparing") as update:
-        report = run_audit(
+
+    def request() -> Callable[..., Any]:
+        """Each Ray worker calls this too, and so loads its own models."""
+        audited = load_detector(model) if is_detector(model) else load_classifier(model)
+        return partial(
+            run_audit,
             audited,
             data,
             {name: name for name in names} or None,
@@ -124,8 +132,11 @@ def audit(
             scale=scale,
             seed=seed,
             output=output,
-            on_progress=update,
         )
+
+    run = partial(audit_on_ray, ray, request) if ray else request()
+    with progress_bar("Preparing") as update:
+        report = run(on_progress=update)
     for line in (*report["verdict"], f"Report: {output / 'report.html'}"):
         print(printable(line))
     if fail_under is not None:

@@ -52,11 +52,16 @@ class Campaign:
         return {"objects": objects, "unlabelled": others}
 
     def score(self, patches: list[Patch]) -> dict[str, Rows]:
+        label, seen = self.bare.victim.labels[0], self.see(patches, range(self.count))
+        self.progress(self.count, self.count, "Scored")
+        return {n: {p: Row(each, label) for p, each in rows.items()} for n, rows in seen.items()}
+
+    def see(self, patches: list[Patch], indices: range) -> dict[str, dict[str, list[Seen]]]:
         label = self.bare.victim.labels[0]
         seen: dict[str, dict[str, list[Seen]]] = {
             pipeline.name: {patch.name: [] for patch in patches} for pipeline in self.pipelines
         }
-        for index in range(self.count):
+        for index in indices:
             self.progress(index, self.count, "Scoring")
             photo = self.read(index)
             others = unlabelled(self.bare.detect(photo.image), photo.truth)
@@ -65,8 +70,7 @@ class Campaign:
                 for pipeline in self.pipelines:
                     each = Seen.of(pipeline.detect(image), photo.truth, others, label)
                     seen[pipeline.name][patch.name].append(each)
-        self.progress(self.count, self.count, "Scored")
-        return {n: {p: Row(each, label) for p, each in rows.items()} for n, rows in seen.items()}
+        return seen
 
     def gallery(self, pipeline: Pipeline, table: dict[str, Rows], shown: list[Patch]) -> list[Json]:
         """For each patch, the photo where it hid most without the defence, and most with it."""

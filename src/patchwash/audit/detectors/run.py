@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from patchwash.attacks.detector_patches import THRESHOLD, Plan
 from patchwash.audit.defenses import Defenses
 from patchwash.audit.detectors.campaign import Campaign
 from patchwash.audit.detectors.figures import Json
+from patchwash.audit.detectors.parts import work_of
 from patchwash.audit.detectors.patches import METHOD, Patch, Progress, controls, ready_made, trained
 from patchwash.audit.detectors.photos import DetectorData, Photos, load_photos
 from patchwash.audit.detectors.pipeline import prepare_pipelines
@@ -20,6 +22,7 @@ from patchwash.audit.detectors.summary import curves, leading, summarise
 from patchwash.audit.detectors.verdict import judge
 from patchwash.audit.detectors.windows import Windows
 from patchwash.audit.journal import Journal
+from patchwash.audit.parts import OnPrepared
 from patchwash.audit.presets import DETECTOR_PRESETS, DetectorPreset
 from patchwash.audit.records import data_uri
 from patchwash.audit.report import FORMAT_VERSION, Report
@@ -47,6 +50,7 @@ def audit_detector(
     seed: int,
     output: str | os.PathLike[str] | None,
     on_progress: Progress | None,
+    on_prepared: OnPrepared | None = None,
 ) -> Report:
     """What `run_audit` does with a detector."""
     check_choice("threat to a detector", threat.lower().removesuffix("es"), ("patch",))
@@ -66,9 +70,13 @@ def audit_detector(
     pipelines = prepare_pipelines(detector, label, defenses, photos.image(0), journal, seed)
     plan, progress = Plan.of(METHOD, scale=scale), on_progress or (lambda *_: None)
     campaign = Campaign(photos, count, pipelines, plan, seed, progress)
-    counts, windows = campaign.survey(), _training(campaign, effort.training_images)
+    windows_of = partial(_training, most=effort.training_images)
+    train = partial(trained, preset=effort, scale=scale, seed=seed, progress=progress)
+    if on_prepared:
+        on_prepared(work_of(campaign, windows_of, train, [*controls(plan, seed), *ready], effort))
+    counts, windows = campaign.survey(), windows_of(campaign)
 
-    made = [p for each in pipelines for p in trained(each, windows, effort, scale, seed, progress)]
+    made = [patch for each in pipelines for patch in train(each, windows)]
     tried = [*controls(plan, seed), *made, *ready]
     table = campaign.score(tried)
     summaries = summarise(table, tried)
