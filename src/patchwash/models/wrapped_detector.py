@@ -89,7 +89,12 @@ class WrappedDetector(Detector):
         twin = copy.deepcopy(self).float().eval().requires_grad_(False)
         if not fold_by_watching(twin.net, lambda: twin._summary(sample)):
             return
-        if bfloat16:
+        # A CPU has no quick bfloat16 gradient for a strided depthwise convolution.
+        depthwise = (
+            isinstance(each, nn.Conv2d) and each.groups == each.in_channels and max(each.stride) > 1
+            for each in twin.modules()
+        )
+        if bfloat16 and not (sample.is_cpu and any(depthwise)):
             yield lay_out(copy.deepcopy(twin), torch.bfloat16)
         yield lay_out(twin, torch.float32)
 

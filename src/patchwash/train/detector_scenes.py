@@ -85,7 +85,7 @@ class Scenes:
             slack = np.maximum(photo.picture.size - size / zoom, 0)
             centre = size / zoom / 2 + slack * (rng.random(), rng.random())
         view = _view(photo, centre, zoom, size, rng)
-        if self.cutouts and (view.labels == OTHER).all() and rng.random() < 0.6:
+        if self.cutouts and (view.labels == OTHER).all() and rng.random() < 0.8:
             return _pasted(view, *rng.choice(self.cutouts), rng)
         return view
 
