@@ -5,6 +5,7 @@ import os
 import pickle
 import secrets
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -92,7 +93,9 @@ class Crew:
             return {"number": row["number"], "data": pickle.dumps(answer)}
 
         rows = [{"number": n, "data": pickle.dumps(batch)} for n, batch in enumerate(batches)]
-        done = ray.data.from_items(rows, override_num_blocks=len(rows)).map(work, **self.options)
+        with warnings.catch_warnings(action="ignore"):  # `max_retries` goes in Ray 2.64
+            done = ray.data.from_items(rows, override_num_blocks=len(rows))
+            done = done.map(work, **self.options)
         for block in done.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for row in block.to_pylist():
                 if isinstance(answer := pickle.loads(row["data"]), str):
