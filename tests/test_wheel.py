@@ -20,6 +20,10 @@ def test_the_wheel_cleans_a_photo_away_from_the_checkout(tmp_path):
     assert {
         f"patchwash/{n}" for n in ("py.typed", "audit/page.html", "audit/demo_patch.png")
     } < names
+    source = ROOT / "src"
+    templates = [path.relative_to(source).as_posix() for path in source.rglob("*.html")]
+    assert "patchwash/audit/garment.html" in templates and set(templates) < names
+    assert {f"patchwash/threats/weights/cloth-{n}.safetensors" for n in ("wgan", "vae")} < names
 
     picture = Image.fromarray(data.chelsea())
     picture.paste(Image.open(PATCH), (40, 200))

@@ -14,46 +14,15 @@ import patchwash as pw
 from patchwash.attacks import Camera, ClothWarp, GradientError, garment, logo_3d, measure_garment
 from patchwash.attacks.viewpoints import BINS, Director, Viewpoints
 from patchwash.data.patch_file import load_patch
-from patchwash.models.detector import Candidates, Detector
 from patchwash.scene.panels import panel_mask, plain_texture
 from patchwash.scene.studio import Studio
+from patchwash.threats.layouts import Logo
 
-SCREEN = torch.tensor([0.0, 1.0, 0.0]).view(1, 3, 1, 1).repeat(1, 1, 32, 32)
+from .blue_blind import SCREEN, BlueBlind
+
 QUICK = {"size": 32, "steps": 3, "warm_up": 0, "batch_size": 2, "test_azimuths": 1}
 QUICK |= {"poses": "standing", "builds": ["average", "slim"], "bfloat16": False}
 FEW = {"size": 32, "azimuths": 3, "poses": "standing", "builds": "slim", "backgrounds": SCREEN}
-
-
-class BlueBlind(Detector):
-    """Boxes whatever is not a green screen, unless that is blue on average."""
-
-    def __init__(self, limit=0.42, gradient=1.0):
-        super().__init__("blue-blind", ["person"])
-        self.limit, self.gradient = nn.Parameter(torch.tensor(limit)), gradient
-        self.norm = nn.BatchNorm2d(3)
-
-    def candidates(self, images):
-        images = images.to(self.limit.dtype)
-        self.norm(images)
-        images = images.float()
-        images = images.detach() + self.gradient * (images - images.detach()).nan_to_num()
-        body = (images[:, 0] > 0.02) | (images[:, 2] > 0.02) | (images[:, 1] < 0.3)
-        blue = (images[:, 2] * body).sum((1, 2)) / body.sum((1, 2)).clamp_min(1)
-        logits = (20 * (self.limit - blue)).where(body.flatten(1).any(1), -9)[:, None]
-        boxes = torch.cat([masks_to_boxes((each | ~each.any())[None]) for each in body])
-        boxes[:, 2:] += 1
-        return Candidates(boxes[:, None], logits, logits[..., None], logits[..., None])
-
-    def detect(self, images, threshold):
-        found = self.candidates(images)
-        return [
-            {
-                "boxes": b[s > threshold],
-                "scores": s[s > threshold],
-                "labels": s[s > threshold].long(),
-            }
-            for b, s in zip(found.boxes, found.scores[..., 0], strict=True)
-        ]
 
 
 def train(detector=None, attack=garment, **options):
@@ -296,3 +265,22 @@ def test_bad_backgrounds_are_refused(tmp_path):
     (tmp_path / "a.jpg").write_text("not a photo")
     with pytest.raises(pw.PatchwashError, match=r"a\.jpg"):
         garment(BlueBlind(), tmp_path, **QUICK)
+
+
+@pytest.mark.parametrize("places", ["shirt-front", "sleeve-left", ["shirt-front", "shirt-back"]])
+def test_a_logo_trains_on_the_azimuths_from_which_the_renderer_shows_it(places):
+    layout, azimuths = Logo("square", 0.25, places, 64), torch.arange(0, 360, 45)
+    scenes = FEW | {"azimuths": azimuths.tolist(), "size": 64, "examples": 8}
+    ink = layout.ink(torch.ones(layout.piece))[0]
+    views = measure_garment(BlueBlind(), "plain", region=ink, **scenes).examples
+    areas, facing = torch.stack([v.mask.sum() for v in views]), layout.shows_from(azimuths)
+    assert facing[areas.argmax()] and not facing[areas < 0.4 * areas.max()].any()
+    for kind in ("fixed", "random", "adaptive"):
+        director = Director(Viewpoints(kind), 1, layout.shows_from)
+        chosen = director.choose(50, torch.Generator().manual_seed(0))[:, 1]
+        assert layout.shows_from(chosen.round(decimals=-1)).all()
+
+
+def test_bad_penalties_are_refused():
+    with pytest.raises(pw.PatchwashError, match="tv_weight must be at least 0"):
+        train(tv_weight=-1)

@@ -15,6 +15,7 @@ from patchwash.attacks.garment_recall import (
     UNSEEN_POSES,
     GarmentRecall,
     empty_backdrops,
+    garment_texture,
     measure_garment,
 )
 from patchwash.attacks.result import Result
@@ -24,7 +25,7 @@ from patchwash.attacks.wearing import Search, shared_out, train_pattern
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models.detector import Detector
 from patchwash.models.hardware import device_of
-from patchwash.scene.backdrops import Photos
+from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.figure import BUILDS, POSES
 from patchwash.scene.panels import panel_mask, save_panels, save_texture
 from patchwash.scene.studio import Names, Studio, listed, picture_size
@@ -32,10 +33,10 @@ from patchwash.threats.conditions import Conditions
 from patchwash.threats.layouts import Layout
 from patchwash.threats.look import Look
 from patchwash.threats.on_figure import OnFigure
-from patchwash.threats.pattern import Pattern
+from patchwash.threats.pattern import Pattern, resized
 from patchwash.threats.worn import Worn
 
-_SEARCH = {"steps": 300, "batch_size": 4}
+SEARCH = {"steps": 300, "batch_size": 4}
 _CACHE_MB = 256
 _TEST_REPEATS = 2
 
@@ -66,6 +67,8 @@ class GarmentResult(Result):
     region: Tensor  #: H x H: where it is printed
     worn: GarmentRecall
     plain: GarmentRecall  #: the same scenes in plain clothes
+    random: GarmentRecall  #: and with random blotches where the print is
+    facing: list[float]  #: the test azimuths that have a good view of the print
     recipe: dict[str, Any]
 
     def save_texture(self, path: str | Path) -> None:
@@ -79,14 +82,14 @@ class GarmentResult(Result):
 
 def fit(
     detector: Detector | Sequence[Detector],
-    photos: Photos,
+    photos: Photos | Backdrops,
     look: Look,
     layout: Layout,
     recipe: dict[str, Any],
     options: dict[str, Any],
 ) -> GarmentResult:
     owners = Vanish, Search, Viewpoints, Conditions, Fitting
-    *given, penalties, _ = shared_out(_SEARCH | options, *owners, Worn, Look)
+    *given, penalties, _ = shared_out(SEARCH | options, *owners, Worn, Look)
     settings: list[Any] = [owner(**own) for owner, own in zip(owners, given, strict=True)]
     goal, search, viewpoints, conditions, fitting = settings
     if goal.neighbours:
@@ -104,9 +107,12 @@ def fit(
             return OnFigure(pattern, layout, studio, conditions, fitting.dropout, **penalties)
 
         wear(look.pattern(layout.piece))
-        training = empty_backdrops(victim, photos, size, "train", passes)
-        testing = empty_backdrops(victim, photos, size, "test", views)
-        director = Director(viewpoints, len(studio.figures))
+        if isinstance(photos, Backdrops):  # an audit's, which judges on photos of its own
+            training = testing = photos
+        else:
+            training = empty_backdrops(victim, photos, size, "train", passes)
+            testing = empty_backdrops(victim, photos, size, "test", views)
+        director = Director(viewpoints, len(studio.figures), layout.shows_from)
 
         def sample() -> Batch:
             draws = torch.rand(search.batch_size, generator=generator).tolist()
@@ -125,8 +131,12 @@ def fit(
         victim, texture, backgrounds=testing, region=ink, examples=views, **scenes
     )
     success = ~worn.noticed.flatten().to(device)
+    blotches = resized(garment_texture("random", fitting.seed), (layout.side,) * 2).to(device)
+    control = layout.plain.to(device).lerp(blotches, ink)
+    azimuths = torch.tensor(worn.azimuths)
     described = {k: v for each in (*settings, look) for k, v in vars(each).items()} | penalties
     del described["on_step"]
+    described["form"] = Path(look.form).name
     return GarmentResult(
         images=torch.stack([each.image for each in worn.examples]),
         success=success,
@@ -137,6 +147,8 @@ def fit(
         region=(ink > 0) & panel_mask(layout.side, bleed=0).to(device),
         worn=worn,
         plain=measure_garment(victim, "plain", backgrounds=testing, **scenes),
+        random=measure_garment(victim, control, backgrounds=testing, **scenes),
+        facing=azimuths[layout.shows_from(azimuths)].tolist(),
         recipe=json.loads(json.dumps(described | recipe, default=_as_json)),
     ).checked()
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from patchwash.attacks.detector_patches import THRESHOLD
 from patchwash.attacks.detector_victim import DetectorVictim
+from patchwash.attacks.shoot import Shoot
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images, round_to_8_bits
 from patchwash.models.detection_metrics import found_again
@@ -22,14 +24,14 @@ from patchwash.scene.figure import BUILDS, Figure
 from patchwash.scene.obj_file import read_image
 from patchwash.scene.panels import plain_texture
 from patchwash.scene.printer import PrinterMap
-from patchwash.scene.studio import NEAREST, PLACE_DRAWS, Names, Studio, picture_size, shots
+from patchwash.scene.studio import NEAREST, Names, Studio, picture_size
 from patchwash.scene.textures import check_shape
 from patchwash.scene.tps import ClothWarp
 from patchwash.threats.conditions import Conditions
-from patchwash.threats.on_figure import dressed
 from patchwash.threats.pattern import resized
 
 UNSEEN_POSES = ("striding", "waving")  #: attacks do not train on these by default
+LEAST_RECALL = 0.9  #: in plain and random clothes; under it, hiding the figure proves little
 _SUSPECT = 0.3  # a background's box above this score might pass 0.5 beside the figure
 _CHUNK = 8
 _BLOTCHES, _CONTROL_SIDE = 32, 256
@@ -95,7 +97,7 @@ def measure_garment(
         if isinstance(detector, DetectorVictim)
         else DetectorVictim(detector, label, defense)
     )
-    angles, lengths = _angles(azimuths), torch.as_tensor(distances).float().flatten()
+    angles, lengths = azimuths_of(azimuths), torch.as_tensor(distances).float().flatten()
     check_at_least(1, azimuths=len(angles), distances=len(lengths), repeats=repeats)
     check_at_least(NEAREST, distances=float(lengths.min()))
     check_at_least(0, examples=examples)
@@ -104,34 +106,28 @@ def measure_garment(
     with victim.session(seed, device) as generator:
         cloth, studio = garment_texture(texture, seed).to(device), Studio(poses, builds, device)
         ink = None if region is None else region.to(cloth)[None, None]
-        grid = len(angles), len(lengths), repeats or len(studio.figures)
-        turn, step, repeat = torch.cartesian_prod(*map(torch.arange, grid)).unbind(1)
-        scene, scenes = turn * grid[2] + repeat, grid[0] * grid[2]
-        behind = torch.randperm(scenes, generator=generator).add(0.5).div(scenes)[scene]
-        places = torch.rand(scenes, PLACE_DRAWS, generator=generator)[scene]
-        draws = torch.rand(conditions.draws, scenes, generator=generator).T[scene].to(device)
-        taken = shots(scene % len(studio.figures), angles[turn], lengths[step], places)
+        repeats = repeats or len(studio.figures)
+        shoot = Shoot(studio, angles, lengths, repeats, shape, conditions, generator)
         if not isinstance(backgrounds, Backdrops):
-            backgrounds = empty_backdrops(victim, backgrounds, shape, most=scenes)
-        wanted = {n * len(taken) // examples for n in range(examples)}
+            backgrounds = empty_backdrops(victim, backgrounds, shape, most=len(angles) * repeats)
+        wanted = {n * len(shoot) // examples for n in range(examples)}
         hits, kept = [], []
-        for rows in torch.arange(len(taken)).split(_CHUNK):
-            photos = backgrounds.pick(behind[rows].tolist(), device)
-            seen = studio.rasterise(taken[rows], shape)
-            images, masks, truth = dressed(seen, cloth[None], photos, conditions, draws[rows], ink)
-            assert truth is not None
-            images, boxes = round_to_8_bits(images), truth[:, :, :4]
-            answers = victim.detections(images, THRESHOLD)
-            for n, (row, found) in enumerate(zip(rows.tolist(), answers, strict=True)):
-                hits.append([bool(found_again(found, boxes[n], i, THRESHOLD)) for i in (0.5, 0.1)])
-                if row in wanted:
-                    figure, azimuth, _, distance = taken[row, :4].tolist()
-                    shown = images[n].clone(), masks[n].clone(), boxes[n, 0], found
-                    kept.append(Example(*shown, studio.figures[int(figure)], azimuth, distance))
+        taken = (shot for (shot,) in shoot.take([cloth], backgrounds, ink=ink))
+        while chunk := list(islice(taken, _CHUNK)):
+            answers = victim.detections(torch.stack([shot.image for shot in chunk]), THRESHOLD)
+            for (image, mask, box), found in zip(chunk, answers, strict=True):
+                if len(hits) in wanted:
+                    about = shoot.describe(len(hits))
+                    kept.append(Example(image.clone(), mask.clone(), box, found, *about))
+                hits.append(found_and_noticed(found, box))
             if on_view:
                 on_view(len(hits))
-    found_at, noticed = torch.tensor(hits).T.reshape(2, *grid)
+    found_at, noticed = torch.tensor(hits).T.reshape(2, *shoot.grid)
     return GarmentRecall(angles.tolist(), lengths.tolist(), found_at, noticed, kept)
+
+
+def found_and_noticed(detections: Detections, box: Tensor) -> list[bool]:
+    return [bool(found_again(detections, box[None], iou, THRESHOLD)) for iou in (0.5, 0.1)]
 
 
 def garment_texture(texture: Cloth, seed: int = 0) -> Tensor:
@@ -163,7 +159,7 @@ def empty_backdrops(
     )
 
 
-def _angles(azimuths: int | Sequence[float]) -> Tensor:
+def azimuths_of(azimuths: int | Sequence[float]) -> Tensor:
     if isinstance(azimuths, int):
         return torch.arange(max(azimuths, 0)) * 360 / azimuths
     return torch.as_tensor(azimuths).float().flatten()

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from patchwash.attacks.fitting import GarmentResult, fit
+from patchwash.data.patch_file import StoredPatch
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.detector import Detector
-from patchwash.scene.backdrops import Photos
+from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.figure import BUILDS
 from patchwash.scene.studio import Names, listed
 from patchwash.threats.baked import Baked
@@ -23,7 +24,7 @@ from patchwash.threats.pattern import Pattern, Size
 TEXTURES = ("uv", "atlas", "vertex")
 _SEAMLESS = ("tca", "tc-ega")
 _SIDE, _BAKED_SIDE, _TILE_SIDE, _TILE_METRES = 128, 192, 64, 0.8
-_LOGO = {"builds": BUILDS[:2], "tv_weight": 2.5}
+LOGO_DEFAULTS = {"builds": BUILDS[:2], "tv_weight": 0.5, "steps": 500}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _BakedLook(Look):
 
 def garment(
     detector: Detector | Sequence[Detector],
-    backgrounds: Photos = None,
+    backgrounds: Photos | Backdrops = None,
     *,
     texture: str = "uv",
     resolution: int | None = None,
@@ -76,7 +77,7 @@ def logo_3d(
     backgrounds: Photos = None,
     *,
     shape: str | Tensor | None = None,
-    logo_size: float = 0.35,
+    logo_size: float = 0.55,
     places: Names = ("shirt-front", "shirt-back"),
     resolution: int = 256,
     **options: Any,
@@ -96,7 +97,12 @@ def logo_3d(
         "logo_size": logo_size,
         "places": listed(places),
     }
-    return fit(detector, backgrounds, look, layout, recipe, _LOGO | options)
+    return fit(detector, backgrounds, look, layout, recipe, LOGO_DEFAULTS | options)
+
+
+def is_garment(stored: StoredPatch) -> bool:
+    """Whether a picture is the figure's UV texture, by its recipe."""
+    return stored.recipe.get("method") in ("garment", "logo-3d")
 
 
 def _look(options: dict[str, Any]) -> Look:

@@ -30,6 +30,8 @@ from patchwash.threats.ball import check_eps
 from patchwash.threats.conditions import Conditions
 from patchwash.threats.repainted import Orbit, Repainted, lab_distance, seen_distance
 
+STEPS = 200
+_NAMING_VIEWS = 16
 _ORBIT = Orbit()
 _CAMERA = Camera(contrast=0.15, brightness=0.05, blur=(0, 0), jpeg=None)
 
@@ -40,6 +42,7 @@ class MeshResult(Result):
 
     meshes: list[Mesh]  #: with the 8-bit textures that were judged
     success_clean: Tensor  #: the original meshes meet the goal in the same view
+    success_random: Tensor  #: and those changed by eps at random
     lab_distance: float  #: from the original textures, over all their colours
     recipe: dict[str, Any]
 
@@ -54,13 +57,13 @@ class MeshResult(Result):
 def eot_3d(
     model: Model,
     meshes: str | os.PathLike[str] | Mesh | Sequence[Mesh],
-    label: int,
+    label: int | None = None,
     *,
     target: int | None = None,
     backgrounds: Photos = None,
     eps: float = 48 / 255,
     lab_weight: float = 0.05,
-    steps: int = 200,
+    steps: int = STEPS,
     batch_size: int = 4,
     resolution: int = 256,
     orbit: Orbit = _ORBIT,
@@ -75,8 +78,9 @@ def eot_3d(
 ) -> MeshResult:
     """Change an object's textures so that it fools a classifier from every side, yet looks alike.
 
-    `meshes` may be an OBJ file. `label` is the object's true class. No colour moves by more than
-    `eps`. Pictures are `size` pixels; by default the loaded model's own size, or else 224.
+    `meshes` may be an OBJ file. `label` is the object's true class, by default the model's most
+    frequent answer. No colour moves by more than `eps`.
+    Pictures are `size` pixels; by default the loaded model's own size, or else 224.
     """
     check_at_least(0, eps=eps, lab_weight=lab_weight, steps=steps)
     check_at_least(1, batch_size=batch_size, resolution=resolution, test_views=test_views)
@@ -92,22 +96,37 @@ def eot_3d(
         training = Backdrops(backgrounds, shape, "train", steps * batch_size)
         testing = Backdrops(backgrounds, shape, "test", test_views)
 
-        def sample(photos: Backdrops = training, count: int = batch_size) -> Batch:
+        def backdrop(photos: Backdrops, count: int) -> Tensor:
             images = photos.pick(torch.rand(count, generator=generator).tolist(), device)
-            return Batch.checked(to_grey(images) if grey else images, label, target)
+            return to_grey(images) if grey else images
 
-        start = threat.init(sample().images[:1], generator)
+        def sample(photos: Backdrops = training, count: int = batch_size) -> Batch:
+            return Batch.checked(backdrop(photos, count), true_class, target)
+
+        first = backdrop(training, batch_size)[:1]
+        victim.try_out(first, "the model fails on the rendered pictures")
+        start = threat.init(first, generator)
+        if label is None:
+            images = backdrop(training, _NAMING_VIEWS)
+            draws = threat.draw(len(images), generator, device)
+            answers = victim.logits(threat.apply(start, images, images, draws).images).argmax(2)
+            label = int(answers.flatten().mode().values)
+        true_class = label
+        if target == label:
+            raise PatchwashError(f"the target {target} is the object's own class: choose another")
         descent = Descent(victim, threat, Fool(), steps, eps / 4, on_step=on_step)
         found = descent.in_expectation(start, sample, generator)
         colours, judged = threat.finished(found.parameters[0]), []
+        signs = torch.randint(2, start.shape[1:], generator=torch.Generator().manual_seed(seed))
+        paints = colours, threat.originals, threat.finished(eps * (2 * signs.to(start) - 1))
         for rows in torch.arange(test_views).split(batch_size):
             batch, draws = sample(testing, len(rows)), threat.draw(len(rows), generator, device)
-            shown = [threat.render(c, batch.images, draws) for c in (colours, threat.originals)]
+            shown = [threat.render(each, batch.images, draws) for each in paints]
             taken = [threat.photograph(each, batch.images.shape[1], draws) for each in shown]
-            changed, clean = (round_to_8_bits(each.images) for each in taken)
-            verdicts = (victim.judge(each, batch)[1] for each in (changed, clean))
-            judged.append((changed, *verdicts, seen_distance(*shown)))
-        images, success, success_clean, distance = map(torch.cat, zip(*judged, strict=True))
+            pictures = [round_to_8_bits(each.images) for each in taken]
+            verdicts = (victim.judge(each, batch)[1] for each in pictures)
+            judged.append((pictures[0], seen_distance(*shown[:2]), *verdicts))
+        images, distance, success, clean, random = map(torch.cat, zip(*judged, strict=True))
         flat = (torch.cat([c.flatten(1) for c in each], 1) for each in (colours, threat.originals))
         recipe = {"method": "eot-3d", "label": int(label), "eps": eps, "lab_weight": lab_weight}
         recipe |= {"target": None if target is None else int(target), "steps": steps, "seed": seed}
@@ -115,10 +134,11 @@ def eot_3d(
             images=images,
             success=success,
             distance=distance,
-            queries=(2 + found.queries // test_views).repeat(test_views),
+            queries=(3 + found.queries // test_views).repeat(test_views),
             inconclusive=~success & found.blind & (eps > 0),
             meshes=threat.meshes(colours),
-            success_clean=success_clean,
+            success_clean=clean,
+            success_random=random,
             lab_distance=float(lab_distance(*flat)),
             recipe=recipe,
         ).checked()

@@ -1,5 +1,6 @@
 """From where a garment is seen while it trains: fixed, random or adaptive azimuths."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -41,24 +42,35 @@ class Viewpoints:
 
 
 class Director:
-    """Chooses shots, and keeps the running loss of each 10 degrees of azimuth."""
+    """Chooses shots, and keeps the running loss of each 10 degrees of azimuth.
 
-    def __init__(self, viewpoints: Viewpoints, figures: int) -> None:
+    `useful` says which of some azimuths are worth a shot.
+    """
+
+    def __init__(
+        self,
+        viewpoints: Viewpoints,
+        figures: int,
+        useful: Callable[[Tensor], Tensor] = torch.isfinite,
+    ) -> None:
         self.viewpoints, self.figures = viewpoints, figures
+        self._bins, fixed = useful(torch.arange(BINS) * 360 / BINS), torch.tensor(FIXED_AZIMUTHS)
+        self._fixed = fixed[useful(fixed)].tolist() or FIXED_AZIMUTHS
         self.losses = torch.full((BINS,), torch.nan)  #: NaN until a bin is seen
         self._waiting: list[int] = []
 
     def chances(self) -> Tensor:
         """softmax(alpha x loss), where a bin not yet seen counts as the hardest."""
         alpha = self.viewpoints.alpha if self.viewpoints.views == "adaptive" else 0
-        return (alpha * self.losses.nan_to_num(float(self.losses.nan_to_num(0).max()))).softmax(0)
+        losses = self.losses.nan_to_num(float(self.losses.nan_to_num(0).max()))
+        return (alpha * losses).where(self._bins, -torch.inf).softmax(0)
 
     def choose(self, count: int, generator: torch.Generator) -> Tensor:
         figures = torch.randint(self.figures, (count,), generator=generator)
         if self.viewpoints.views == "fixed":
             azimuths, places = (
                 torch.tensor(each)[torch.randint(len(each), (count,), generator=generator)]
-                for each in (FIXED_AZIMUTHS, _FIXED_PLACES)
+                for each in (self._fixed, _FIXED_PLACES)
             )
         else:
             bins = torch.multinomial(self.chances(), count, True, generator=generator)

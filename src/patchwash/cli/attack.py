@@ -1,16 +1,16 @@
 """`patchwash attack`."""
 
 import math
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from patchwash.clean.choices import METHODS
 from patchwash.cli import options
+from patchwash.cli.attack_models import load_for_attack
 from patchwash.cli.attack_output import earlier_results
 from patchwash.cli.attack_routes import ROUTES
 from patchwash.cli.attack_table import (
@@ -24,12 +24,9 @@ from patchwash.cli.attack_table import (
 from patchwash.cli.console import format_share, progress_bar
 from patchwash.errors import PatchwashError, check_choice
 
-if TYPE_CHECKING:
-    from patchwash.models.classifier import Classifier
-
 _METHOD_HELP = (
-    f"Against classifiers: {', '.join(ATTACKS)}. Against object detectors, with options of "
-    f"their own (see `patchwash attack thys --help`): {', '.join(ROUTES)}."
+    f"Against classifiers: {', '.join(ATTACKS)}. Against object detectors or in 3D, with options "
+    f"of their own (see `patchwash attack thys --help`): {', '.join(ROUTES)}."
 )
 
 
@@ -115,7 +112,7 @@ def attack(
     from patchwash.attacks.victim import Victim
     from patchwash.audit.defenses import defense_by_name
 
-    models = [_load_classifier(name, method) for name in model]
+    models = [load_for_attack(name, method) for name in model]
     if needs_gradients(method) and not all(each.differentiable for each in models):
         raise PatchwashError(
             f"{method} needs gradients: attack a black box with square, boundary or patch-search"
@@ -193,22 +190,3 @@ def _print_summary(method: str, rows: list[dict[str, Any]], recipe: dict[str, An
             print(f"median distance, where a change was needed: {median(distances):.4g}")
         if failed := distances.count(math.inf):
             print(f"nothing was found for {failed} images, which is no sign of robustness")
-
-
-def _load_classifier(name: str, method: str) -> "Classifier":
-    from patchwash.models.load import load_classifier
-
-    try:
-        return load_classifier(name)
-    except PatchwashError as error:
-        from patchwash.models.load_detector import is_detector
-
-        detects = False
-        with suppress(PatchwashError):  # the first message says more
-            detects = is_detector(name)
-        if not detects:
-            raise
-        raise PatchwashError(
-            f"{method} needs a classifier, and {name} is an object detector: "
-            f"attack it with {', '.join(ROUTES)}"
-        ) from error

@@ -70,7 +70,7 @@ def attack_flat(
     _print_summary(results)
 
 
-def load_sized(name: str, size: int, method: str) -> "Detector":
+def load_sized(name: str, size: int, method: str, instead: str = "universal-patch") -> "Detector":
     """The detector, seeing `size` pixels unless it chooses for itself."""
     from patchwash.models.load import WEIGHT_FILES
     from patchwash.models.load_detector import is_detector, load_detector
@@ -82,7 +82,7 @@ def load_sized(name: str, size: int, method: str) -> "Detector":
             raise
         raise PatchwashError(
             f"{method} needs an object detector, and {name} does not open as one: "
-            "attack a classifier with universal-patch"
+            f"attack a classifier with {instead}"
         ) from error
     return load_detector(detector, size) if hasattr(detector, "size") else detector
 

@@ -45,7 +45,7 @@ ATTACKS = {
 }
 BY_LABELS = ("boundary", "transfer", "substitute")
 ALIASES = {"cw": "carlini-wagner", "l-bfgs": "lbfgs", "least-likely-class": "least-likely"}
-ALIASES |= {"tshirt": "t-shirt", "tcega": "tc-ega"}
+ALIASES |= {"tshirt": "t-shirt", "tcega": "tc-ega", "logo3d": "logo-3d", "eot3d": "eot-3d"}
 
 
 def method_name(typed: str) -> str:
@@ -61,6 +61,14 @@ def parse_palette(text: str) -> tuple[tuple[float, ...], ...]:
     except ValueError as error:
         raise PatchwashError(f"--palette: {error}") from error
     return tuple(tuple(v / 255 for v in colour[:3]) for colour in colours)
+
+
+def read_stencil(path: Path) -> Any:
+    """An H x W mask: where a picture is opaque or, if it all is, white."""
+    from patchwash.data.patch_file import load_patch
+
+    stencil = load_patch(path)
+    return (stencil.colours.mean(0) if stencil.outline.eq(1).all() else stencil.outline) > 0.5
 
 
 def needs_gradients(method: str) -> bool:
@@ -91,11 +99,8 @@ def keywords_for(method: str, given: dict[str, Any], shape: tuple[int, ...]) -> 
 def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     from dataclasses import replace
 
-    import torch
-
     from patchwash.attacks import Camera, Pose
     from patchwash.attacks.trained_patch import universal_pose
-    from patchwash.data.patch_file import load_patch
     from patchwash.scene.pose import imagenet_patch_pose
 
     keywords = {k: v for k, v in given.items() if k not in (*_POSE, "print_size", "patch")}
@@ -113,9 +118,7 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("shape", "").lower() in ("square", "round"):
         keywords["shape"] = given["shape"].lower()
     elif "shape" in given:
-        stencil = load_patch(Path(given["shape"]))
-        opaque = bool(torch.all(stencil.outline == 1))
-        keywords["shape"] = (stencil.colours.mean(0) if opaque else stencil.outline) > 0.5
+        keywords["shape"] = read_stencil(Path(given["shape"]))
     if "palette" in given:
         keywords["palette"] = parse_palette(given["palette"])
     return keywords

@@ -34,7 +34,9 @@ def audit(
             f"several. By default {DEFAULT_METHOD} against patches, and otherwise none."
         ),
     ] = None,
-    threat: Annotated[str, typer.Option(help="patch, linf, l2 or l0.")] = "patch",
+    threat: Annotated[
+        str, typer.Option(help="patch; linf, l2 or l0 for a classifier; garment for a detector.")
+    ] = "patch",
     eps: options.UsualEps = None,
     transfer: Annotated[
         list[str] | None, typer.Option(help="Another model for the transfer matrix; repeatable.")
@@ -52,7 +54,9 @@ def audit(
         Path | None, typer.Option(help="A file from `train vae`, for angles to the manifold.")
     ] = None,
     preset: Annotated[str, typer.Option(help=f"How hard to try: {', '.join(PRESETS)}.")] = "quick",
-    patches: Annotated[Path | None, typer.Option(help="A ready-made patch, or a folder.")] = None,
+    patches: Annotated[
+        Path | None, typer.Option(help="A ready-made patch or garment, or a folder.")
+    ] = None,
     patch_count: Annotated[
         int, typer.Option(min=1, help="Ready-made and random patches on each image.")
     ] = 1,

@@ -57,7 +57,7 @@ def _run(arguments: list[str]) -> None:
             function, groups, summary = ROUTES[method]
             routed = _new_app()
             routed.command(
-                help=f"{summary} For detectors that you own or may test.",
+                help=f"{summary} For models that you own or may test.",
                 context_settings=app.info.context_settings,
             )(with_options(function, method, *groups))
             routed(rest, prog_name=f"patchwash attack {method}")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from patchwash.clean.choices import METHODS
-from patchwash.cli.attack_table import parse_palette
+from patchwash.cli.attack_table import parse_palette, read_stencil
 from patchwash.errors import PatchwashError
 
 Group = dict[str, Any]
@@ -23,9 +23,9 @@ def option(kind: type, help: str, metavar: str | None = None) -> Any:
 
 
 SEARCH: Group = {
-    "steps": option(int, "By default 300."),
+    "steps": option(int, "By default 300, and 500 for logo-3d."),
     "warm_up": option(int, "Cheap steps before those, which only overdrive the backbone."),
-    "batch_size": option(int, "Scenes in each step; by default 8."),
+    "batch_size": option(int, "Scenes in each step; by default 8, and 4 in 3D."),
     "step_size": option(float, "Adam's first step."),
     "defense": option(str, f"Attack through {', '.join(METHODS)} or module:attribute."),
     "stealth": option(float, "The weight of hiding from the defence."),
@@ -71,6 +71,45 @@ ON_BOXES: Group = {
     "camera": option(bool, "Add blur, noise and JPEG to the changes of light."),
     "ambient": option(float, "The largest relative change of the scene's brightness."),
 }
+IN_3D_GOAL: Group = {name: kind for name, kind in GOAL.items() if name != "neighbours"}
+ON_FIGURE: Group = {
+    "views": option(str, "While training: fixed, random or adaptive (the default)."),
+    "alpha": option(float, "How strongly adaptive views seek the hard azimuths; by default 1."),
+    "distance": option(str, "Of the camera, in metres; by default 2.9,4.5.", "FROM,TO"),
+    "poses": option(str, "To train on, as in standing,walking. The others judge."),
+    "builds": option(str, "Likewise, from average, slim and heavy."),
+    "dropout": option(float, "The share of the cloth that is plain in each training view."),
+    **{name: ON_BOXES[name] for name in ("warp", "warp_pairs", "printer")},
+    "camera": option(bool, "Add errors of colour, blur, noise and JPEG."),
+    "test_azimuths": option(int, "Of the verdict, with two views at each; by default 36."),
+}
+GARMENT: Group = {
+    "texture": option(str, "What is optimised: uv (the default), atlas or vertex."),
+    "resolution": option(int, "The pattern's width in pixels."),
+    "tile": option(float, "Repeat the pattern every so many metres."),
+}
+LOGO: Group = {
+    "shape": option(str, "square, round, ring, cross, star, heart, h, or a picture: white prints."),
+    "logo_size": option(float, "Its longer side in metres; by default 0.55."),
+    "places": option(str, "Panels; by default shirt-front,shirt-back."),
+    "resolution": option(int, "The whole texture's width in pixels; by default 256."),
+}
+ON_MESH: Group = {
+    "steps": option(int, "By default 200."),
+    "batch_size": option(int, "Views in each step; by default 4."),
+    "lab_weight": option(float, "The weight of the Lab distance; by default 0.05."),
+    "resolution": option(int, "The longer side of each texture's change; by default 256."),
+    "azimuth": option(str, "In degrees; by default 0,360.", "FROM,TO"),
+    "elevation": option(str, "By default -15,45.", "FROM,TO"),
+    "roll": option(str, "By default -15,15.", "FROM,TO"),
+    "distance": option(str, "Where 1 just fits the object; by default 0.85,1.2.", "FROM,TO"),
+    "camera": option(bool, "Add blur and JPEG to the errors of colour and noise, or drop all."),
+    "printer": ON_BOXES["printer"],
+    "defense": SEARCH["defense"],
+    "size": option(int, "The side of the pictures; by default the model's own."),
+    "grey": option(bool, "For a model that takes one channel."),
+    "test_views": option(int, "Fresh views for the verdict; by default 64."),
+}
 
 
 def with_options(function: Callable[..., None], method: str, *groups: Group) -> Callable[..., None]:
@@ -114,6 +153,20 @@ def library_settings(given: dict[str, Any]) -> dict[str, Any]:
         settings["warp"] = settings.pop("warp_pairs")
     if "through" in settings and settings.get("defense") is None:
         raise PatchwashError("--through needs a --defense to pass through")
+    return settings
+
+
+def settings_in_3d(given: dict[str, Any]) -> dict[str, Any]:
+    """Likewise, for the attacks that render their scenes."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "shape": lambda text: read_stencil(Path(text)) if Path(text).suffix else text,
+        **dict.fromkeys(("distance", "azimuth", "elevation", "roll"), _parse_range),
+        **dict.fromkeys(("poses", "builds", "places"), lambda text: text.split(",")),
+        **dict.fromkeys(("views", "texture"), str.lower),
+    }
+    settings = library_settings(given) | {n: readers[n](given[n]) for n in readers.keys() & given}
+    if given.get("camera") is False:  # the renderer has its own changes of light
+        settings["camera"] = None
     return settings
 
 

@@ -7,13 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.scene.figure import Figure
 from patchwash.scene.panels import fill_gaps, panel_mask, panels, plain_texture, side_metres
-from patchwash.scene.studio import Names, listed
+from patchwash.scene.studio import CLOTH, Names, listed
+from patchwash.scene.textures import UVTexture
 from patchwash.threats.expandable import repeated
 from patchwash.threats.patches import make_outline
 from patchwash.threats.pattern import Size
 
 LEAST_SIDE, MOST_SIDE = 16, 4096  #: texels of the garments' texture
+_FACING = 0.75  # of a logo's largest apparent area
 
 #: Whether a point (x, y) of the square from -1 to 1, with y up, is inside.
 SHAPES = {
@@ -46,6 +49,10 @@ class Layout(ABC):
     def ink(self, outline: Tensor) -> Tensor:
         """1 x side x side: the print's opacity, given that of a piece."""
         return fill_gaps(self._spread(outline[None]))
+
+    def shows_from(self, azimuths: Tensor) -> Tensor:
+        """Which of these directions, in degrees, have a good view of the print."""
+        return torch.ones_like(azimuths, dtype=torch.bool)
 
     def textures(self, pieces: Tensor, ink: Tensor) -> Tensor:
         """N x 3 x side x side, from N x 3 x `piece`."""
@@ -86,6 +93,16 @@ class Logo(Layout):
 
     def ink(self, outline: Tensor) -> Tensor:
         return super().ink(outline * self._shape.to(outline))
+
+    def shows_from(self, azimuths: Tensor) -> Tensor:
+        cloth, ink = Figure().meshes()[CLOTH], self.ink(torch.ones(self.piece))[0]
+        assert isinstance(cloth.texture, UVTexture)
+        u, v = (cloth.texture.uvs[cloth.texture.uv_faces].mean(1) * self.side).long().T
+        first, second, third = cloth.vertices[cloth.faces].unbind(1)
+        normals = (second - first).cross(third - first, 1)[:, [0, 2]] * ink[-1 - v, u, None]
+        turns = torch.cat([azimuths, torch.arange(0, 360, 10)]).deg2rad()
+        areas = (normals @ torch.stack([turns.sin(), turns.cos()])).clamp_min(0).sum(0)
+        return areas[: len(azimuths)] >= _FACING * areas.max()
 
     def _spread(self, layers: Tensor) -> Tensor:
         (height, width), total = self.piece, layers.new_zeros(len(layers), self.side, self.side)

@@ -35,6 +35,7 @@ class OnFigure(Worn):
     dropout: float = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 <= self.dropout < 1:
             raise PatchwashError(f"dropout must lie in [0, 1), not {self.dropout}")
 

@@ -11,6 +11,7 @@ from torch import nn
 from patchwash import __version__
 from patchwash.attacks.crops import SMALLEST
 from patchwash.attacks.detector_patches import THRESHOLD, Plan
+from patchwash.attacks.garments import is_garment
 from patchwash.audit.defenses import Defenses
 from patchwash.audit.detectors.campaign import Campaign
 from patchwash.audit.detectors.figures import Json
@@ -21,13 +22,14 @@ from patchwash.audit.detectors.pipeline import prepare_pipelines
 from patchwash.audit.detectors.summary import curves, leading, summarise
 from patchwash.audit.detectors.verdict import judge
 from patchwash.audit.detectors.windows import Windows
+from patchwash.audit.garments.run import audit_garments
 from patchwash.audit.journal import Journal
 from patchwash.audit.parts import OnPrepared
 from patchwash.audit.presets import DETECTOR_PRESETS, DetectorPreset
 from patchwash.audit.records import data_uri
 from patchwash.audit.report import FORMAT_VERSION, Report
 from patchwash.clean.choices import DEFAULT_METHOD
-from patchwash.data.patch_file import load_patches
+from patchwash.data.patch_file import StoredPatch, load_patches
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.images import to_picture
 from patchwash.models.load_detector import load_detector
@@ -53,7 +55,15 @@ def audit_detector(
     on_prepared: OnPrepared | None = None,
 ) -> Report:
     """What `run_audit` does with a detector."""
-    check_choice("threat to a detector", threat.lower().removesuffix("es"), ("patch",))
+    threat = threat.lower().removesuffix("es").removesuffix("s")
+    check_choice("threat to a detector", threat, ("patch", "garment"))
+    if threat == "garment":
+        if scale is not None or on_prepared:
+            name = "ray" if scale is None else "scale"
+            raise PatchwashError(f"{name} is a setting of the threat patch")
+        return audit_garments(
+            model, data, defenses, preset, patches, label, size, limit, seed, output, on_progress
+        )
     effort, scale = DETECTOR_PRESETS[preset], OnBoxes.scale if scale is None else scale
     if not 0 < scale <= 1:
         raise PatchwashError(f"scale must be above 0 and at most 1, not {scale}")
@@ -62,7 +72,7 @@ def audit_detector(
     if size_from_preset:
         detector = load_detector(detector, effort.size)
     label = detector.label_of("person" if label is None else label)
-    ready = ready_made(load_patches(Path(patches))) if patches else []
+    ready = ready_made(_flat_patches(Path(patches))) if patches else []
     photos = load_photos(data, detector, label)
     count, journal = _scored(photos, effort, limit), Journal(Path(output) if output else None)
     if defenses is None:
@@ -118,6 +128,15 @@ def audit_detector(
         report.save(output)
     journal.discard()
     return report
+
+
+def _flat_patches(path: Path) -> list[StoredPatch]:
+    stored = load_patches(path)
+    if worn := next(filter(is_garment, stored), None):
+        raise PatchwashError(
+            f"{worn.name} is a garment's texture, not a flat patch: audit it with --threat garment"
+        )
+    return stored
 
 
 def _scored(photos: Photos, effort: DetectorPreset, limit: int | None) -> int:

@@ -1,0 +1,85 @@
+"""Train a garment or a logo, and save what comes out."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.utils import draw_bounding_boxes
+
+from patchwash.attacks.detector_victim import DetectorVictim
+from patchwash.attacks.files import Run, save_example, save_results
+from patchwash.attacks.fitting import SEARCH, GarmentResult
+from patchwash.attacks.garment_recall import Example, GarmentRecall, measure_garment
+from patchwash.attacks.garments import LOGO_DEFAULTS, logo_3d
+from patchwash.errors import PatchwashError
+from patchwash.models.isolation import isolated
+from patchwash.scene.backdrops import Photos
+
+EXAMPLES = 8
+_TRUE, _FOUND = "#00c8ff", "#ffb000"
+
+
+def attack_figure(
+    run: Run, attack: Callable[..., GarmentResult], photos: Photos, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Write texture.png, panels.pdf, a few views and results.json; return what that holds."""
+    victim, usual = run.victim, LOGO_DEFAULTS if attack is logo_3d else SEARCH
+    steps = options.get("steps", usual["steps"])
+    assert isinstance(victim, DetectorVictim)
+    with isolated("the detector fails" + " behind this defence" * (victim.defense is not None)):
+        plain = measure_garment(
+            victim, "plain", azimuths=EXAMPLES, repeats=1, backgrounds=photos, size=options["size"]
+        )
+    if not plain.recall:
+        raise PatchwashError(
+            f"the detector finds no {victim.class_name!r} in the plainly dressed figure, so there "
+            "is nothing to hide: check --class and --size"
+        )
+
+    def report(step: int) -> None:
+        run.on_progress(step, steps, "Training" if step < steps else "Measuring")
+
+    run.on_progress(0, steps, "Preparing")
+    result = attack(victim.detectors, photos, label=victim.labels[0], on_step=report, **options)
+    run.recipe.update(result.recipe | run.recipe)
+    measured = {"plain": result.plain, "random": result.random, "attacked": result.worn}
+    facing = torch.tensor([azimuth in result.facing for azimuth in result.worn.azimuths])
+    results: dict[str, Any] = {kind: _shares(each, facing) for kind, each in measured.items()}
+    results["views"] = [
+        {**vars(view.figure), "azimuth": view.azimuth, "distance": view.distance}
+        | {"facing": view.azimuth in result.facing}
+        | {kind: _hits(each, number) for kind, each in measured.items()}
+        for number, view in enumerate(result.worn.examples)
+    ]
+    run.make_room()
+    results = save_results(run, results)
+    replace(result, recipe=run.recipe).save_texture(run.output / "texture.png")
+    result.save_panels(run.output / "panels.pdf")
+    for number in example_numbers(len(result.worn.examples)):
+        save_example(run, number, _with_boxes(result.worn.examples[number]))
+    return results
+
+
+def example_numbers(views: int) -> set[int]:
+    return {n * views // EXAMPLES for n in range(EXAMPLES)}
+
+
+def _shares(measured: GarmentRecall, facing: Tensor) -> dict[str, float | None]:
+    return {
+        "recall": measured.recall,
+        "recall_facing": float(measured.found[facing].float().mean()) if facing.any() else None,
+        "hidden_10": float((~measured.noticed).float().mean()),
+    }
+
+
+def _hits(measured: GarmentRecall, view: int) -> dict[str, bool]:
+    hits = {"found_50": measured.found, "found_10": measured.noticed}
+    return {name: bool(each.flatten()[view]) for name, each in hits.items()}
+
+
+def _with_boxes(view: Example) -> Tensor:
+    found = view.detections["boxes"].view(-1, 2, 2).sort(1).values.flatten(1)
+    boxes, colours = torch.cat([view.box[None], found]), [_TRUE] + [_FOUND] * len(found)
+    return draw_bounding_boxes(view.image.cpu(), boxes.cpu(), colors=colours, width=2)

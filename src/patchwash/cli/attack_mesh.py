@@ -1,0 +1,89 @@
+"""`patchwash attack eot-3d`."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from patchwash.cli import options
+from patchwash.cli.attack_figure import Backgrounds
+from patchwash.cli.attack_flat import Output
+from patchwash.cli.attack_models import load_for_attack
+from patchwash.cli.attack_output import IN_3D, earlier_results
+from patchwash.cli.console import format_share, printable, progress_bar
+from patchwash.cli.pattern_options import settings_in_3d
+from patchwash.cli.render import _meshes
+from patchwash.errors import PatchwashError
+
+
+def attack_mesh(
+    method: str,
+    model: Annotated[list[str], typer.Option(help=f"{options.MODEL_HELP} Repeat for an ensemble.")],
+    output: Output,
+    data: Backgrounds = None,
+    mesh: Annotated[
+        list[Path] | None, typer.Option(help="An OBJ file; by default the figure. Repeatable.")
+    ] = None,
+    texture: Annotated[
+        Path | None, typer.Option(help="A picture for the meshes' UV maps, or for the garments.")
+    ] = None,
+    materials: Annotated[
+        bool, typer.Option(help="Read the meshes' MTL files, unless --texture is given.")
+    ] = True,
+    label: Annotated[
+        str | None,
+        typer.Option("--class", help="The object's true class; by default the model's usual one."),
+    ] = None,
+    target: options.Target = None,
+    eps: Annotated[float | None, options.eps_option("By default 48/255.")] = None,
+    seed: options.Seed = 0,
+    overwrite: options.Overwrite = False,
+    **given: Any,
+) -> None:
+    if not (mesh or materials):
+        raise PatchwashError("--no-materials is for --mesh, not for the built-in figure")
+    if eps is not None and int(255 * eps + 1e-4) < 1:
+        raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
+    inputs = [*filter(None, [data, texture, given.get("printer")]), *(mesh or [])]
+    earlier = earlier_results(output, inputs, overwrite, IN_3D)
+
+    from patchwash.attacks.files import Run
+    from patchwash.attacks.mesh_files import attack_meshes
+    from patchwash.attacks.victim import Victim
+    from patchwash.threats.repainted import Orbit
+
+    settings = settings_in_3d(given) | ({} if eps is None else {"eps": eps})
+    ranges = {each.name: settings.pop(each.name) for each in fields(Orbit) if each.name in settings}
+    settings |= {"orbit": Orbit(**ranges), "backgrounds": data, "seed": seed}
+    meshes = _meshes(mesh, materials, None, None, texture, None)
+    models = [load_for_attack(name, method) for name in model]
+    names = models[0].class_names
+    settings["label"], settings["target"] = (options.class_index(c, names) for c in (label, target))
+    recipe = {"attack": method, "models": model, "data": data and data.name} | given | ranges
+    recipe |= {"meshes": [path.name for path in mesh or []], "texture": texture}
+    recipe = {name: v.name if isinstance(v, Path) else v for name, v in recipe.items()}
+    with progress_bar("Preparing") as update:
+        run = Run(
+            Victim(models, settings.pop("defense", None)), output, recipe, earlier, None, update
+        )
+        results = attack_meshes(run, meshes, settings)
+    _print_summary(results, names)
+
+
+def _print_summary(results: dict[str, Any], names: list[str] | None) -> None:
+    from patchwash.audit.intervals import share
+
+    def named(index: int | None) -> str:
+        if index is None:
+            return "any other"
+        return printable(f"{index} ({names[index]})" if names else str(index))
+
+    views, recipe = results["views"], results["recipe"]
+    aim = f"from class {named(recipe['label'])} to {named(recipe['target'])}"
+    print(f"eot-3d in {len(views)} fresh views, {aim}")
+    for kind in ("plain", "random", "attacked"):
+        print(format_share(f"success, {kind}", share(view[kind] for view in views)))
+    print(f"Lab distance of the textures: {results['lab_distance']:.1f}")
+    if results["attacked"]["success"] < 1:
+        print("what survives one attack is not shown to be robust")
