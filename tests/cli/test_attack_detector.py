@@ -63,7 +63,7 @@ def test_a_run_saves_a_wearable_texture_and_its_held_out_figures(attack, tmp_pat
     assert saved["attacked"] == {"recall": 0, "hidden_50": 1, "hidden_10": 1}
     assert saved["trained_on"] == 8 and saved["objects"][1]["box"] == [12, 16, 52, 64]
     patch = load_patch(out / "patch.png")
-    assert Printed.stored(patch).period == (16, 16) and patch.recipe["scale"] == 0.25
+    assert Printed.stored(patch).period == (16, 16) and patch.recipe["scale"] == 0.45
     texture = load_patch(out / "patch-texture.png")
     assert texture.colours.equal(patch.colours.repeat(1, 2, 4)[:, :20, :50])
     assert Printed.stored(texture).period is None

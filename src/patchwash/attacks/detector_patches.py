@@ -40,12 +40,15 @@ _LIT = {"camera": LIGHT_ONLY}
 # Their non-printability has weight 0.01, but is a mean over the three channels as well.
 _THYS = _LIT | {"grain": 0.1, "tv_weight": 2.5, "tv_floor": 0.1, "print_weight": 0.01 / 3}
 _CLOTH = _LIT | {"grain": 0.1, "warp": ClothWarp()}
+_TEXTURE = _CLOTH | {"scale": 0.45}  # any cut of it must work, so it needs a coat's area
 #: Each method is a set of defaults.
 METHODS: dict[str, dict[str, Any]] = {
     "detector-patch": _LIT,
     "thys": _THYS | {"score": "objectness", "pick": "top", "scale": 0.2},
     "t-shirt": _CLOTH | {"camera": Camera(), "ambient": 0.3},
-    **{form: _CLOTH | {"form": form} for form in ("rca", "tca", "ega", "tc-ega")},
+    **{form: _TEXTURE | {"form": form} for form in ("rca", "tca")},
+    # The generator draws shapes of about 32 px, so a larger piece shows only their grain.
+    **{form: _TEXTURE | {"form": form, "patch_size": 32} for form in ("ega", "tc-ega")},
 }
 
 
@@ -83,11 +86,11 @@ class Plan:
     piece: Size
 
     @classmethod
-    def of(cls, method: str, patch_size: int | Size = 64, **options: Any) -> "Plan":
+    def of(cls, method: str, **options: Any) -> "Plan":
         check_choice("method", method, METHODS)
-        look, goal, search, worn = shared_out(
-            METHODS[method] | options, Look, Vanish, Search, OnBoxes
-        )
+        options = METHODS[method] | options
+        patch_size = options.pop("patch_size", 64)
+        look, goal, search, worn = shared_out(options, Look, Vanish, Search, OnBoxes)
         piece = (patch_size, patch_size) if isinstance(patch_size, int) else patch_size
         if (picture := look.get("picture")) is not None and isinstance(patch_size, int):
             piece = with_long_side(picture.shape, patch_size)

@@ -1,7 +1,7 @@
 """Train a pattern that objects wear, flat or in 3D."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -92,4 +92,5 @@ def train_pattern(
         return stage(look.pattern(size), 0, search.steps)
     switch = round(_GENERATOR_SHARE * search.steps)
     first = stage(look.pattern(size), 0, switch)
-    return stage(look.pattern(size, first.parameters), switch, search.steps)
+    second = stage(look.pattern(size, first.parameters), switch, search.steps)
+    return replace(second, blind=first.blind or second.blind)
