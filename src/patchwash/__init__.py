@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from patchwash.audit.run import run_audit
     from patchwash.clean.cleaner import Cleaner
     from patchwash.errors import PatchwashError
+    from patchwash.guard.guarded import Guard
     from patchwash.models.load import load_classifier
     from patchwash.models.load_detector import load_detector
     from patchwash.models.yolo import YoloDetector
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Cleaner",
+    "Guard",
     "PatchwashError",
     "YoloDetector",
     "attacks",
@@ -30,6 +32,7 @@ __all__ = [
 # Names resolve on first use, so that importing the package loads no heavy library.
 _HOMES = {
     "Cleaner": "clean.cleaner",
+    "Guard": "guard.guarded",
     "PatchwashError": "errors",
     "YoloDetector": "models.yolo",
     "load_classifier": "models.load",

@@ -1,0 +1,1 @@
+"""A classifier that does not let one small region dictate its answer."""

@@ -1,0 +1,94 @@
+"""The guard: a cleaner, a classifier, and a check of the region that the answer hangs on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from patchwash.clean.cleaner import Cleaner
+from patchwash.clean.generator import GeneratorFiller
+from patchwash.errors import PatchwashError, check_at_least
+from patchwash.guard.suspects import Hearing, distrust, hear
+from patchwash.guard.windows import Windows
+from patchwash.images import check_images
+from patchwash.models.classifier import unsqueezed
+from patchwash.models.frozen import frozen
+from patchwash.models.hardware import weight_of
+from patchwash.models.search import in_own_precision
+
+
+class Verdict(NamedTuple):
+    logits: Tensor
+    distrust: Tensor  #: N, in [0, 1]: the weight of the masked pass in the logits
+    region: Tensor  #: N x 1 x H x W, bool: what that pass masked; empty without distrust
+    cleaned: Tensor  #: N x 1 x H x W, bool: the pixels that the cleaner changed
+
+
+class Guard(nn.Module):
+    """Images to logits, like `model`, but one small region cannot dictate the answer.
+
+    Args:
+        cleaner: runs first; `Cleaner()` by default, `nn.Identity()` for none.
+        patch_size: the side in pixels of the patch to expect; by default 50 for a short side of 224.
+    """
+
+    @torch.inference_mode(False)  # or its weights could never be differentiated through
+    def __init__(
+        self, model: nn.Module, *, cleaner: nn.Module | None = None, patch_size: int | None = None
+    ) -> None:
+        super().__init__()
+        for name, module in (("model", model), ("cleaner", cleaner or model)):
+            if not isinstance(module, nn.Module):
+                kind = type(module).__name__
+                raise PatchwashError(f"the {name} must be an nn.Module, not {kind}")
+        check_at_least(1, patch_size=patch_size)
+        device = weight_of(model, torch.empty(0)).device
+        self.model, self.patch_size = model, patch_size
+        self.cleaner = Cleaner().to(device) if cleaner is None else cleaner
+        self.filler = GeneratorFiller.load(None).to(device)
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.examine(images).logits
+
+    def locate(self, images: Tensor) -> Tensor:
+        """N x 1 x H x W: 1 where the cleaner painted, and the distrust inside its region."""
+        verdict = self.examine(images)
+        doubted = verdict.region * verdict.distrust[:, None, None, None]
+        return doubted.masked_fill(verdict.cleaned, 1).to(images.dtype)
+
+    def examine(self, images: Tensor) -> Verdict:
+        """The logits, together with what was distrusted."""
+        check_images(images)
+        windows = Windows.covering(images, self.patch_size)
+        dtype = weight_of(self.model, images).dtype
+        if not len(images):
+            nothing = images[:, :1].bool()
+            logits = self(images.new_zeros(1, *images.shape[1:]))[:0]
+            return Verdict(logits, images.new_zeros(0), nothing, nothing)
+        with self._as_deployed(images):
+            cleaned = self.cleaner(images)
+            if cleaned.shape != images.shape:
+                raise PatchwashError("the cleaner must return images of the shape that it is given")
+            hearing: Hearing = hear(self._logits, self.filler, cleaned, windows)
+        worst = hearing.worst()
+        weight = distrust(worst.suspicion.detach())
+        region = worst.mask & (weight > 0)[:, None, None, None]
+        return Verdict(hearing.answer().to(dtype), weight, region, (cleaned != images).any(1, True))
+
+    @contextmanager
+    def _as_deployed(self, images: Tensor) -> Iterator[None]:
+        wanted = torch.is_grad_enabled() and images.requires_grad
+        with frozen(self), torch.set_grad_enabled(wanted):
+            yield
+
+    def _logits(self, images: Tensor) -> Tensor:
+        logits = unsqueezed(in_own_precision(self.model)(images), len(images))
+        if logits.ndim != 2 or logits.shape[1] < 2:
+            raise PatchwashError(
+                "the model must return N x classes logits with at least two classes, "
+                f"not {tuple(logits.shape)}"
+            )
+        return logits
