@@ -18,7 +18,7 @@ from patchwash.errors import PatchwashError
 LOCAL = "local"
 
 _ENVIRONMENT = {
-    # Despite its name, this holds on Linux too. Ray would find its address by way of 8.8.8.8.
+    # Despite the name, this also stops Linux from finding its own address by way of 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
@@ -59,6 +59,8 @@ def connected(address: str, local_workers: int) -> Iterator[None]:
 
         # Ray reads the variable when it is imported, which may have been earlier.
         stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        # Whatever it is told, Ray reports a dead worker on standard output, among our results.
+        stack.enter_context(patch("ray._private.worker.print_to_stdstream"))
         options = _private(stack, local_workers) if address == LOCAL else {}
         stack.callback(ray.shutdown)
         on_kill = signal.getsignal(signal.SIGTERM)
