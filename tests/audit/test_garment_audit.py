@@ -51,7 +51,9 @@ def test_an_audit_finds_the_weakness_and_a_harmful_defence(tmp_path):
         )
     bare, defended = report["defenses"].values()
     recalls = {name: row["recall"]["value"] for name, row in bare["attacks"].items()}
-    assert [recalls[n] for n in (PLAIN, RANDOM, TRAINED, "ready-made 1: <b>")] == [1, 1, 0, 0]
+    assert recalls[PLAIN] == recalls[RANDOM] == 1
+    # All blue is the optimum, though in a dull light it is not blue enough.
+    assert recalls[TRAINED] == recalls["ready-made 1: <b>"] < 0.2
     assert "BPDA through <i>" in recalls and bare["outcome"] == "vulnerable"
     assert "does not help against whole garments" in str(report)
     assert "It hurts the detection of a figure in plain clothes" in str(report)

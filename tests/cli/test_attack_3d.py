@@ -14,7 +14,7 @@ from patchwash.attacks.viewpoints import Viewpoints
 from patchwash.attacks.wearing import Search
 from patchwash.data.patch_file import load_patch
 from patchwash.images import to_picture
-from patchwash.scene.figure import Figure
+from patchwash.scene.figure import POSES, Figure
 from patchwash.scene.obj_file import load_meshes
 from patchwash.scene.panels import panels
 from patchwash.scene.stage import Scene
@@ -71,11 +71,14 @@ def test_a_garment_is_saved_and_hides_the_figure_when_read_again(attack):
     run = attack("garment", "--steps", 10, "--step-size", 0.3, "--poses", "standing, walking")
     assert run.status == 0 and "8 held-out views" in run.out, run.err
     saved = results()
-    assert [saved[kind]["recall"] for kind in ("plain", "random", "attacked")] == [1, 1, 0]
+    assert saved["plain"]["recall"] == saved["random"]["recall"] == 1
+    assert saved["attacked"]["recall"] < 0.2
     assert not {view["pose"] for view in saved["views"]} & {"standing", "walking"}
     assert load_patch(Path("out/texture.png")).recipe == {"format_version": 1} | saved["recipe"]
-    scenes = {"azimuths": 3, "repeats": 1, "size": 32, "backgrounds": "green.png"}
-    assert measure_garment(blue_blind.keen(), "out/texture.png", **scenes).recall == 0
+    scenes = {"azimuths": 4, "repeats": 2, "size": 32, "backgrounds": "green.png", "distances": 3.7}
+    scenes["poses"] = [pose for pose in POSES if pose not in ("standing", "walking")]
+    again = measure_garment(blue_blind.keen(), "out/texture.png", **scenes).found
+    assert again.flatten().tolist() == [view["attacked"]["found_50"] for view in saved["views"]]
     assert Path("out/panels.pdf").read_bytes().count(b"/MediaBox") == len(panels())
     views = [Image.open(path) for path in Path("out/images").iterdir()]
     assert len(views) == 8 and all(

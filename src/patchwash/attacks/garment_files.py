@@ -81,5 +81,6 @@ def _hits(measured: GarmentRecall, view: int) -> dict[str, bool]:
 
 def _with_boxes(view: Example) -> Tensor:
     found = view.detections["boxes"].view(-1, 2, 2).sort(1).values.flatten(1)
-    boxes, colours = torch.cat([view.box[None], found]), [_TRUE] + [_FOUND] * len(found)
-    return draw_bounding_boxes(view.image.cpu(), boxes.cpu(), colors=colours, width=2)
+    # The true box is the wider, or a perfect detection would cover it.
+    image = draw_bounding_boxes(view.image.cpu(), view.box[None].cpu(), colors=_TRUE, width=3)
+    return draw_bounding_boxes(image, found.cpu(), colors=_FOUND, width=2) if len(found) else image

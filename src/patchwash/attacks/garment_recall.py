@@ -111,7 +111,8 @@ def measure_garment(
         if not isinstance(backgrounds, Backdrops):
             backgrounds = empty_backdrops(victim, backgrounds, shape, most=len(angles) * repeats)
         wanted = {n * len(shoot) // examples for n in range(examples)}
-        hits, kept = [], []
+        hits: list[list[bool]] = []
+        kept = []
         taken = (shot for (shot,) in shoot.take([cloth], backgrounds, ink=ink))
         while chunk := list(islice(taken, _CHUNK)):
             answers = victim.detections(torch.stack([shot.image for shot in chunk]), THRESHOLD)

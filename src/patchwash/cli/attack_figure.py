@@ -37,7 +37,7 @@ def attack_figure(
     from patchwash.attacks.detector_victim import DetectorVictim
     from patchwash.attacks.files import Run
 
-    settings = settings_in_3d(given) | {"size": size, "seed": seed}
+    settings: dict[str, Any] = settings_in_3d(given) | {"size": size, "seed": seed}
     detectors = [load_sized(name, size, method, "eot-3d") for name in model]
     victim = DetectorVictim(detectors, label, settings.get("defense"))
     recipe = {"attack": method, "models": model, "data": data and data.name}

@@ -53,7 +53,7 @@ def attack_mesh(
     from patchwash.attacks.victim import Victim
     from patchwash.threats.repainted import Orbit
 
-    settings = settings_in_3d(given) | ({} if eps is None else {"eps": eps})
+    settings: dict[str, Any] = settings_in_3d(given) | ({} if eps is None else {"eps": eps})
     ranges = {each.name: settings.pop(each.name) for each in fields(Orbit) if each.name in settings}
     settings |= {"orbit": Orbit(**ranges), "backgrounds": data, "seed": seed}
     meshes = _meshes(mesh, materials, None, None, texture, None)

@@ -60,7 +60,7 @@ PRINTING: Group = {
     "palette": option(str, "Your printer's colours, as in '#1a1a1a,#d43d2a'."),
 }
 ON_BOXES: Group = {
-    "patch_size": option(int, "The pixels along the piece that an object wears; by default 64."),
+    "patch_size": option(int, "The pixels along the piece that an object wears."),
     "scale": option(float, "That piece's side, as a share of the box's diagonal."),
     "rotation": option(float, "Degrees, either way."),
     "shift": option(float, "From the box's middle, as a share of its sides."),

@@ -56,7 +56,7 @@ class Campaign:
         away = self._score(self.away, garments, "Scoring by distance")
         return {
             pipeline.name: {
-                garment.name: Views(*around[p, g, :, :, 0], by_distance=away[p, g, 0])
+                garment.name: Views(around[p, g, 0, :, 0], around[p, g, 1, :, 0], away[p, g, 0])
                 for g, garment in enumerate(garments)
             }
             for p, pipeline in enumerate(self.pipelines)
@@ -67,11 +67,13 @@ class Campaign:
     ) -> list[dict[str, Any]]:
         """For each garment, a view where the figure is lost and one where it is found."""
         examples, visible = [], table[self.bare.name][PLAIN].matched
+        chance = np.random.default_rng(0)  # breaks ties, or all would show the last azimuth
         for garment in shown:
             found, found_bare = (table[p.name][garment.name].matched for p in (pipeline, self.bare))
             for outcome in np.unique(found):
                 # The most telling view is one in which the defence changes the outcome.
-                view = int(np.lexsort((found != found_bare, visible, found == outcome))[-1])
+                merits = chance.random(len(found)), found != found_bare, visible, found == outcome
+                view = int(np.lexsort(merits)[-1])
                 ((clean, worn),) = self._take(self.around, [plain, garment], [view])
                 label = torch.tensor(pipeline.victim.labels[:1])
                 truth = Objects(clean.box[None].cpu(), label, torch.tensor([False]))

@@ -27,6 +27,7 @@ def recall_plots(rows: dict[str, Json], azimuths: list[float], distances: list[f
         lines.append(_plot(away, np.array(distances), row["by_distance"], style, 1))
     around.set(theta_zero_location="S", rorigin=-_HOLE, rlim=(0, 1.05), rticks=[0, 0.5, 1])
     around.set_thetagrids([0, 90, 180, 270], ["front, 0°", "90°", "back, 180°", "270°"])
+    around.set_rlabel_position(135)
     around.set_title("Recall by azimuth")
     away.set(xlabel="metres", xticks=distances, ylim=(-0.03, 1.03), title="Recall by distance")
     away.spines[["top", "right"]].set_visible(False)

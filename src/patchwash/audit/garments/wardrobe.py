@@ -76,7 +76,8 @@ def trained(
 
         def compute() -> dict[str, Tensor]:
             report(0)
-            aim = {"label": victim.labels[0], "defense": victim.defense, "on_step": report}
+            aim: dict[str, Any] = {"label": victim.labels[0], "defense": victim.defense}
+            aim["on_step"] = report
             result = even_if_blind(garment)(victim.detectors, photos.backdrops, **options | aim)
             return {"texture": result.texture.cpu(), "blind": result.inconclusive.any().cpu()}
 
