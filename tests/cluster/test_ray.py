@@ -135,6 +135,7 @@ def test_audit_equals_one_process(cli, processes, monkeypatch, threat):
     forget = Path("loads").unlink
     alone, spread, left = audit_both_ways(cli, monkeypatch, *options, before_ray=forget)
     assert spread == alone and left == 0
+    loads = Counter(Path("loads").read_text().split())
     # Each process loads as the command itself does, however many parts it gets.
     assert set(loads.values()) == {loads[str(os.getpid())]} and len(loads) > 1
 
