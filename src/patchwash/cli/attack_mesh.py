@@ -13,7 +13,7 @@ from patchwash.cli.attack_models import load_for_attack
 from patchwash.cli.attack_output import IN_3D, earlier_results
 from patchwash.cli.console import format_share, printable, progress_bar
 from patchwash.cli.pattern_options import settings_in_3d
-from patchwash.cli.render import _meshes
+from patchwash.cli.render import chosen_meshes
 from patchwash.errors import PatchwashError
 
 
@@ -56,7 +56,7 @@ def attack_mesh(
     settings: dict[str, Any] = settings_in_3d(given) | ({} if eps is None else {"eps": eps})
     ranges = {each.name: settings.pop(each.name) for each in fields(Orbit) if each.name in settings}
     settings |= {"orbit": Orbit(**ranges), "backgrounds": data, "seed": seed}
-    meshes = _meshes(mesh, materials, None, None, texture, None)
+    meshes = chosen_meshes(mesh, materials, None, None, texture, None)
     models = [load_for_attack(name, method) for name in model]
     names = models[0].class_names
     settings["label"], settings["target"] = (options.class_index(c, names) for c in (label, target))

@@ -84,7 +84,7 @@ def render(
     from patchwash.scene.stage import Scene
 
     behind = _background(background, width, height)
-    meshes = _meshes(mesh, materials, pose, build, texture, tile)
+    meshes = chosen_meshes(mesh, materials, pose, build, texture, tile)
     scene = Scene(meshes, antialias=4 if width * height <= 2**20 else 2, cache_mb=0)
 
     def draw(angle: float) -> tuple["Image", list[float]]:
@@ -140,7 +140,7 @@ def _background(text: str, width: int, height: int) -> "Tensor":
         raise PatchwashError(f"the background {text!r} is neither a file nor a colour") from None
 
 
-def _meshes(
+def chosen_meshes(
     paths: list[Path] | None,
     materials: bool,
     pose: str | None,
