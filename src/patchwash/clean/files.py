@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import imagecodecs
 import numpy as np
 
-from patchwash import __version__
 from patchwash.clean.cleaner import Cleaner
 from patchwash.clean.outputs import begin, finished_figures, partials_of, publish, writing
 from patchwash.clean.plan import Job
@@ -66,7 +66,7 @@ class FileCleaner:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.cleaner = Cleaner(**settings)
         plain = {name: value for name, value in settings.items() if not isinstance(value, Path)}
-        self.key = digest(__version__, self.cleaner, plain)
+        self.key = digest(version("patchwash"), self.cleaner, plain)
 
     def __call__(self, job: Job, on_progress: OnProgress = lambda _: None) -> Report:
         """Write the job's outputs, or none of them and report why."""

@@ -1,5 +1,6 @@
 """Start a private Ray, or join a running one, without contacting anything else."""
 
+import logging
 import os
 import secrets
 import signal
@@ -65,7 +66,7 @@ def connected(address: str, local_workers: int) -> Iterator[None]:
         stack.callback(ray.shutdown)
         on_kill = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address, logging_level="CRITICAL", log_to_driver=False, **options)
+            ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise PatchwashError(f"cannot use Ray at {address}: {cause}") from error
@@ -78,7 +79,7 @@ def _private(stack: ExitStack, workers: int) -> dict[str, Any]:
     # Even with the dashboard and usage reports off, Ray's API server asks three clouds' metadata
     # addresses where it runs, and no setting stops that. So it never starts, nor do the monitors.
     unused = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), DEFAULT)
-    stack.enter_context(patch.multiple("ray._private.node.Node", **unused))  # type: ignore[call-overload]
+    stack.enter_context(patch.multiple("ray._private.node.Node", **unused))
     short = "/tmp" if os.name == "posix" else None  # a socket's path has about 100 bytes
     folder = tempfile.TemporaryDirectory(prefix="patchwash-", dir=short, ignore_cleanup_errors=True)
     return {

@@ -94,8 +94,8 @@ class Crew:
 
         rows = [{"number": n, "data": pickle.dumps(batch)} for n, batch in enumerate(batches)]
         with warnings.catch_warnings(action="ignore"):  # `max_retries` goes in Ray 2.64
-            done = ray.data.from_items(rows, override_num_blocks=len(rows))
-            done = done.map(work, **self.options)
+            given = ray.data.from_items(rows, override_num_blocks=len(rows))
+            done: Any = given.map(work, **self.options)
         for block in done.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for row in block.to_pylist():
                 if isinstance(answer := pickle.loads(row["data"]), str):
