@@ -145,3 +145,10 @@ def test_other_peoples_patches_and_photos(cleaner, shared_data):
     ):
         photo[0, :, 100:150, 80:130] = patch.colours
         assert cleaner.locate(photo)[0, 0, 100:150, 80:130].mean() > 0.9, patch.name
+
+
+def test_a_large_video_frame_gets_nearly_the_mask_of_a_photo(cleaner):
+    images, _ = scene(640, 110)
+    pixels = (images[0] * 255).round().byte().permute(1, 2, 0).numpy()
+    exact, quick = (f(pixels.copy()).mask for f in (cleaner.clean_pixels, cleaner.for_video()))
+    assert exact.any() and (exact != quick).sum() < 0.01 * np.count_nonzero(exact)

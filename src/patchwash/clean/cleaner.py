@@ -1,6 +1,6 @@
 """The cleaner: a locator and a filler."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -87,18 +87,23 @@ class Cleaner(nn.Module):
         """Clean one camera's RGB frames, each as soon as it comes, with masks that hold steady."""
         if isinstance(frames, Picture) and np.ndim(frames) < 4:
             raise PatchwashError("stream takes a sequence of frames: for one, pass [frame]")
-        clean_pixels = partial(self.clean_pixels, steady=SteadyMask())
+        clean_pixels = self.for_video()
         for frame in frames:
             yield clean_frame(frame, clean_pixels)
 
+    def for_video(self) -> Callable[[np.ndarray], Finding]:
+        """`clean_pixels` for the frames of one camera, in their order."""
+        locator, steady = self.locator.hastened(), SteadyMask()
+        return partial(self.clean_pixels, locate=lambda frame: steady(frame, locator(frame)))
+
     @torch.inference_mode()
-    def clean_pixels(self, pixels: np.ndarray, steady: SteadyMask | None = None) -> Finding:
+    def clean_pixels(
+        self, pixels: np.ndarray, locate: Callable[[Tensor], Tensor] | None = None
+    ) -> Finding:
         """Clean decoded pixels in place: H x W x 1 or 3, uint8 or uint16. For files of any size."""
         given = torch.from_numpy(pixels).permute(2, 0, 1)[None]
         images = given.to(next(self.parameters(), given).device)
-        mask = self.locator(images)
-        if steady:
-            mask = steady(images, mask)
+        mask = (locate or self.locator)(images)
         if mask.dtype == torch.bool:
             finding = describe_mask(mask[0, 0].cpu().numpy().view(np.uint8) * 255)
         else:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from patchwash.clean.outputs import begin, finished_figures, partials_of, publis
 from patchwash.clean.plan import Job
 from patchwash.clean.receipts import hash_of
 from patchwash.clean.regions import Finding
-from patchwash.clean.steady import SteadyMask
 from patchwash.data.digest import digest
 from patchwash.data.frame import Frame
 from patchwash.data.kinds import VIDEOS
@@ -132,7 +130,7 @@ def _clean_video(
     from patchwash.data.video import Moment, edit_video
     from patchwash.data.video_writer import MaskWriter
 
-    clean = partial(cleaner.clean_pixels, steady=SteadyMask())
+    clean = cleaner.for_video()
     begin(job, partials)
     with ExitStack() as stack:
         masks = stack.enter_context(closing(MaskWriter(partials[1]))) if job.mask else None

@@ -66,6 +66,14 @@ class LocatorNet(nn.Module):
         logits = functional.pixel_shuffle(torch.cat([self.head(wide), self.near_head(near)], 1), 2)
         return logits[:, :, : cells[0], : cells[1]]
 
+    def snapshot(self) -> "LocatorNet":
+        """A copy of a net in training, whose stem's weight may be computed from another."""
+        weights = self.state_dict() | {"stem.0.weight": self.stem[0].weight}
+        with torch.random.fork_rng([]):
+            twin = LocatorNet()
+        twin.load_state_dict({name: weights[name] for name in twin.state_dict()})
+        return twin
+
     def for_inference(self) -> "LocatorNet":
         """Fold each BatchNorm into its convolution and freeze, in place."""
         for block in [each for each in self.eval().modules() if isinstance(each, nn.Sequential)]:
