@@ -17,6 +17,7 @@ Forward = Callable[[Tensor], Tensor]
 Model = TypeVar("Model", bound=nn.Module)
 
 _LEAST_AGREEMENT = 0.8  # cosine between the stand-in's gradient and the model's
+_LEAST_WEIGHTS = 20_000  # a smaller model gains no speed from bfloat16, and loses close cases
 
 
 def in_own_precision(model: nn.Module) -> Forward:
@@ -42,6 +43,7 @@ def in_own_precision(model: nn.Module) -> Forward:
 def search_copy(model: nn.Module, sample: Tensor, bfloat16: bool = True) -> Forward:
     """The quickest copy whose gradient on `sample` agrees with the model's, or else the model."""
     exact = in_own_precision(model)
+    bfloat16 = bfloat16 and sum(each.numel() for each in model.parameters()) >= _LEAST_WEIGHTS
     try:
         expected = probe_gradient(exact, sample)
         for candidate in _copies(model, bfloat16 and has_fast_bfloat16(sample.device)):
