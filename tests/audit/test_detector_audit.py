@@ -15,6 +15,7 @@ from patchwash.audit.intervals import jackknife, student, wilson
 from patchwash.audit.presets import DETECTOR_PRESETS, DetectorPreset
 from patchwash.audit.report import Report
 from patchwash.data.objects import Objects
+from patchwash.data.patch_file import save_patch
 from patchwash.images import to_picture
 from patchwash.threats.worn import WEARER
 
@@ -245,3 +246,8 @@ def test_intervals_allow_for_objects_that_share_a_photo():
         naive += low <= 0.6 <= high
     assert naive < 150
     assert ours >= 180
+
+
+def test_a_saved_texture_is_worn_as_large_as_it_was_made(tmp_path):
+    save_patch(tmp_path / "cloth.png", torch.rand(3, 8, 8), torch.ones(8, 8), {"scale": 0.45})
+    assert pw.run_audit(Toy(), scenes(), {}, patches=tmp_path)["settings"]["scale"] == 0.45

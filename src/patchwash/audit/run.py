@@ -95,6 +95,7 @@ def run_audit(
         )
     owner = "a detector's audit, and this is a classifier"
     _refuse(owner, **{"class (label)": label}, size=size, scale=scale)
+    _refuse(owner, **{"the threat garment": threat.lower().startswith("garment")})
     norm = None
     if threat.lower() in ("patch", "patches"):
         _refuse("the threats linf, l2 and l0", eps=eps, **extras)

@@ -64,7 +64,10 @@ def audit_detector(
         return audit_garments(
             model, data, defenses, preset, patches, label, size, limit, seed, output, on_progress
         )
-    effort, scale = DETECTOR_PRESETS[preset], OnBoxes.scale if scale is None else scale
+    effort, stored = DETECTOR_PRESETS[preset], _flat_patches(Path(patches)) if patches else []
+    if scale is None:  # a pattern worn smaller than it was made for would pass for harmless
+        made_for = [each.recipe.get("scale") for each in stored]
+        scale = max([OnBoxes.scale, *(each for each in made_for if isinstance(each, float))])
     if not 0 < scale <= 1:
         raise PatchwashError(f"scale must be above 0 and at most 1, not {scale}")
     detector = load_detector(model, size)
@@ -72,7 +75,7 @@ def audit_detector(
     if size_from_preset:
         detector = load_detector(detector, effort.size)
     label = detector.label_of("person" if label is None else label)
-    ready = ready_made(_flat_patches(Path(patches))) if patches else []
+    ready = ready_made(stored)
     photos = load_photos(data, detector, label)
     count, journal = _scored(photos, effort, limit), Journal(Path(output) if output else None)
     if defenses is None:
