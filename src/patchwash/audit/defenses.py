@@ -1,5 +1,6 @@
 """The defences under audit, whatever form they come in."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,8 @@ from patchwash.certify import PatchCleanser
 from patchwash.clean.choices import METHODS
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_choice
+from patchwash.guard.evasion import GuardVictim
+from patchwash.guard.guarded import Guard
 from patchwash.models.classifier import unsqueezed
 from patchwash.models.isolation import isolated
 from patchwash.models.load import load_classifier
@@ -44,6 +47,13 @@ def prepare_defenses(
     for name, module in defense_modules(defenses, by_name):
         if isinstance(module, PatchCleanser):
             victim = Victim(module.model).standing_in_for(module)
+        elif isinstance(module, Guard):
+            victim = GuardVictim(module)
+        elif any(isinstance(each, Guard) for each in module.modules()):
+            raise PatchwashError(
+                f"defence {name!r} hides a Guard from the attacks made for it: give the Guard "
+                "itself, with what comes before it as its `cleaner`"
+            )
         elif _gives_logits(name, module, sample):
             victim = Victim(module)
         elif bare.defense is None:
@@ -80,6 +90,10 @@ def defense_by_name(name: str, *also: str) -> nn.Module | None:
 
 def _by_name(name: str, model: nn.Module, side: int, device: torch.device) -> nn.Module | None:
     first, _, rest = name.partition("+")
+    if name.lower() == "guard" or (rest.lower() == "guard" and first.lower() in METHODS):
+        cleaner = Cleaner(first.lower()) if rest else None
+        upright = max(1, int((side - 1) / math.sqrt(2)))  # `side` holds the patch at any angle
+        return Guard(model, cleaner=cleaner, patch_size=upright).to(device)
     if rest and first.lower() in METHODS:
         layers = (_by_name(each, model, side, device) for each in (first, rest))
         return nn.Sequential(*(layer for layer in layers if layer is not None))
@@ -87,7 +101,7 @@ def _by_name(name: str, model: nn.Module, side: int, device: torch.device) -> nn
         return load_classifier(name).to(device)
     if name.lower().replace("-", "").replace("_", "") == "patchcleanser":
         return PatchCleanser(model, side)
-    module = defense_by_name(name, "patchcleanser", "FILE.safetensors")
+    module = defense_by_name(name, "guard", "patchcleanser", "FILE.safetensors")
     return None if module is None else module.to(device)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from patchwash.attacks.batch import Batch, read_batch
 from patchwash.attacks.recipe import PatchRecipe
 from patchwash.attacks.trained_patch import train_universal, universal_pose
+from patchwash.attacks.victim import Victim
 from patchwash.audit import suite
 from patchwash.audit.campaign import Campaign
 from patchwash.audit.suite import Attack, Attempt
@@ -16,6 +17,7 @@ from patchwash.audit.trials import Trials
 from patchwash.certify import PatchCleanser
 from patchwash.data.digest import digest
 from patchwash.data.patch_file import StoredPatch
+from patchwash.guard.evasion import GuardVictim
 
 MOST_TRAINING_IMAGES = 500
 _LEAST_SPARE_IMAGES = 16
@@ -118,17 +120,25 @@ class PatchCampaign(Campaign):
 
     def _universal(self, trials: Trials, aware: bool) -> list[Attack]:
         """A targeted patch for the bare model, or an untargeted one that knows the defence."""
-        defense, training, steps = trials.defense, self.training, self.preset.universal_steps
-        if not training or isinstance(defense.module, PatchCleanser):
+        victim = trials.defense.victim
+        if not self.training or isinstance(trials.defense.module, PatchCleanser):
             return []
-        name = "universal, knows the defence" if aware else "universal"
+        victims = {"universal, knows the defence" if aware else "universal": victim}
+        if isinstance(victim, GuardVictim):
+            victims = {"universal, slips past the guard": victim.using("slip")}
+            if self.preset.thorough:
+                victims["universal, lures the guard's window"] = victim.using("lure")
+        return [each for item in victims.items() for each in self._trained(trials, *item, aware)]
+
+    def _trained(self, trials: Trials, name: str, victim: Victim, aware: bool) -> list[Attack]:
+        defense, training, steps = trials.defense, self.training, self.preset.universal_steps
         target = None if aware else self.target
         stealth = suite.STEALTH if hasattr(defense.cleaner, "score") else 0
 
         def train() -> dict[str, Tensor]:
-            with defense.victim.session(self.seed, self.device) as generator:
+            with victim.session(self.seed, self.device) as generator:
                 _, found = train_universal(
-                    defense.victim,
+                    victim,
                     PatchRecipe(self.side, stealth=stealth),
                     lambda rows: read_batch(
                         self.images, rows + training.start, self.device, target

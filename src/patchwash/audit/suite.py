@@ -17,6 +17,7 @@ from patchwash.attacks.victim import Victim
 from patchwash.audit.defenses import Defense
 from patchwash.audit.presets import Preset
 from patchwash.data.patch_file import StoredPatch
+from patchwash.guard.evasion import GuardVictim
 from patchwash.scene.pose import Pose
 from patchwash.threats.ball import Ball
 
@@ -104,6 +105,14 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
         "patches": next(n * n for n in (4, 3, 2, 1) if (side // n * n) ** 2 >= 0.8 * side * side),
         "pose": Pose(shift=0.01, grid=True),
     }
+    if isinstance(defense.victim, GuardVictim):
+        stealth = {"stealth": STEALTH / 4} if hasattr(cleaner, "score") else {}
+        return {
+            "slipping past": {"tactic": "slip", **stealth},
+            "slipping past, scattered": {"tactic": "slip", **stealth, **pieces},
+            "luring the window": {"tactic": "lure", **stealth},
+            "whole guard": stealth,
+        }
     if cleaner is None:
         return {"LaVAN": {}, "scattered pieces": pieces}
     plain: dict[str, Any] = {
@@ -175,6 +184,9 @@ def unlimited(victim: Victim, preset: Preset) -> Attack:
 def _lavan(
     name: str, family: Family, victim: Victim, side: int, steps: int, options: dict[str, Any]
 ) -> Attack:
+    options = dict(options)
+    if isinstance(victim, GuardVictim):
+        victim = victim.using(options.pop("tactic", "whole"))
     run = calling(lavan, victim, patch_size=side, steps=steps, **options)
     return Attack(name, family, run, None if "patches" in options else side)
 

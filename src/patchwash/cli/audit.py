@@ -29,9 +29,9 @@ def audit(
     defense: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"none, {', '.join(METHODS)}, patchcleanser, your module:attribute, a hardened "
-            "model.safetensors, or layers such as learned+model.safetensors. Repeat it for "
-            f"several. By default {DEFAULT_METHOD} against patches, and otherwise none."
+            help=f"none, {', '.join(METHODS)}, guard, patchcleanser, your module:attribute, a "
+            "hardened model.safetensors, or layers such as learned+model.safetensors. Repeat it "
+            f"for several. By default {DEFAULT_METHOD} against patches, and otherwise none."
         ),
     ] = None,
     threat: Annotated[

@@ -1,7 +1,5 @@
 """The guard: a cleaner, a classifier, and a check of the region that the answer hangs on."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -10,13 +8,13 @@ from torch import Tensor, nn
 from patchwash.clean.cleaner import Cleaner
 from patchwash.clean.generator import GeneratorFiller
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.guard.suspects import Hearing, distrust, hear
+from patchwash.guard.inquest import Inquest
 from patchwash.guard.windows import Windows
 from patchwash.images import check_images
 from patchwash.models.classifier import unsqueezed
 from patchwash.models.frozen import frozen
-from patchwash.models.hardware import weight_of
-from patchwash.models.search import in_own_precision
+from patchwash.models.hardware import device_of, weight_of
+from patchwash.models.search import Forward, in_own_precision
 
 
 class Verdict(NamedTuple):
@@ -31,7 +29,8 @@ class Guard(nn.Module):
 
     Args:
         cleaner: runs first; `Cleaner()` by default, `nn.Identity()` for none.
-        patch_size: the side in pixels of the patch to expect; by default 50 for a short side of 224.
+        patch_size: the side of the patch to expect, in pixels; by default 50 / 224 of the short
+            side.
     """
 
     @torch.inference_mode(False)  # or its weights could never be differentiated through
@@ -39,12 +38,12 @@ class Guard(nn.Module):
         self, model: nn.Module, *, cleaner: nn.Module | None = None, patch_size: int | None = None
     ) -> None:
         super().__init__()
-        for name, module in (("model", model), ("cleaner", cleaner or model)):
+        for name, module in (("model", model), ("cleaner", model if cleaner is None else cleaner)):
             if not isinstance(module, nn.Module):
                 kind = type(module).__name__
                 raise PatchwashError(f"the {name} must be an nn.Module, not {kind}")
         check_at_least(1, patch_size=patch_size)
-        device = weight_of(model, torch.empty(0)).device
+        device = device_of(model)
         self.model, self.patch_size = model, patch_size
         self.cleaner = Cleaner().to(device) if cleaner is None else cleaner
         self.filler = GeneratorFiller.load(None).to(device)
@@ -62,27 +61,22 @@ class Guard(nn.Module):
     def examine(self, images: Tensor) -> Verdict:
         """The logits, together with what was distrusted."""
         check_images(images)
-        windows = Windows.covering(images, self.patch_size)
-        dtype = weight_of(self.model, images).dtype
-        if not len(images):
-            nothing = images[:, :1].bool()
-            logits = self(images.new_zeros(1, *images.shape[1:]))[:0]
-            return Verdict(logits, images.new_zeros(0), nothing, nothing)
-        with self._as_deployed(images):
+        if not len(images):  # only a pass can tell the number of classes
+            some = self.examine(images.new_zeros(1, *images.shape[1:]))
+            return Verdict(*(each[:0] for each in some))
+        inquest = self.inquest(images, self._logits)
+        wanted = torch.is_grad_enabled() and images.requires_grad
+        with frozen(self), torch.set_grad_enabled(wanted):
             cleaned = self.cleaner(images)
             if cleaned.shape != images.shape:
                 raise PatchwashError("the cleaner must return images of the shape that it is given")
-            hearing: Hearing = hear(self._logits, self.filler, cleaned, windows)
-        worst = hearing.worst()
-        weight = distrust(worst.suspicion.detach())
-        region = worst.mask & (weight > 0)[:, None, None, None]
-        return Verdict(hearing.answer().to(dtype), weight, region, (cleaned != images).any(1, True))
+            logits, distrust, region = inquest(cleaned)
+        logits = logits.to(weight_of(self.model, images).dtype)
+        return Verdict(logits, distrust.detach(), region, (cleaned != images).any(1, True))
 
-    @contextmanager
-    def _as_deployed(self, images: Tensor) -> Iterator[None]:
-        wanted = torch.is_grad_enabled() and images.requires_grad
-        with frozen(self), torch.set_grad_enabled(wanted):
-            yield
+    def inquest(self, images: Tensor, forward: Forward) -> Inquest:
+        """The step after cleaning, for images of this size and the model or a copy of it."""
+        return Inquest(forward, self.filler, Windows.covering(images, self.patch_size))
 
     def _logits(self, images: Tensor) -> Tensor:
         logits = unsqueezed(in_own_precision(self.model)(images), len(images))

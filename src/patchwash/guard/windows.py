@@ -50,9 +50,9 @@ class Windows:
         return (cells + 0.5) * self._cell(cells.device)
 
     def read(self, maps: Tensor, centres: Tensor) -> Tensor:
-        """N x layers: the maps' values at the centres."""
+        """Each N x 1 x grid map's value at its centre."""
         rows, columns = (centres / self._cell(centres.device)).long().T
-        return maps[torch.arange(len(maps)), :, rows, columns]
+        return maps[torch.arange(len(maps)), 0, rows, columns]
 
     def near(self, centres: Tensor, sides: float) -> Tensor:
         """N x 1 x grid: the cells within so many window sides of the centres."""
