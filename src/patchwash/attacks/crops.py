@@ -12,7 +12,7 @@ from torchvision.ops import clip_boxes_to_image
 from patchwash.attacks.batch import Batch
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, round_to_8_bits
-from patchwash.threats.pattern import resized
+from patchwash.models.resizing import resized
 from patchwash.threats.worn import NEIGHBOUR, PADDING, WEARER
 
 SMALLEST = 32  #: an object under this many pixels long would be a blur in its crop

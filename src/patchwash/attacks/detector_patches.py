@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from patchwash.attacks.batch import Batch
 from patchwash.attacks.crops import Crops
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.attacks.result import PatchResult
@@ -33,6 +34,7 @@ from patchwash.threats.printed import Printed
 THRESHOLD = 0.5  #: a box counts above this score
 LOW_SCORE = 0.01  #: AP needs the unsure boxes too
 _CHUNK = 16
+_LONGEST_PIECE = 4096
 _NOT_DESCRIBED = ("defense", "on_step", "picture", "pattern", "printer")
 
 LIGHT_ONLY = Camera(blur=(0, 0), noise=0, jpeg=None)
@@ -75,6 +77,12 @@ class Tried(NamedTuple):
         return torch.cat([found_again(seen, box, iou, THRESHOLD) for seen, box in pairs])
 
 
+class Pictures(Protocol):
+    """Whatever gives random pictures of wearers to train on."""
+
+    def sample(self, count: int, generator: torch.Generator, device: torch.device) -> Batch: ...
+
+
 @dataclass(frozen=True)
 class Plan:
     """One attack's settings, checked."""
@@ -94,6 +102,8 @@ class Plan:
         piece = (patch_size, patch_size) if isinstance(patch_size, int) else patch_size
         if (picture := look.get("picture")) is not None and isinstance(patch_size, int):
             piece = with_long_side(picture.shape, patch_size)
+        if max(piece) > _LONGEST_PIECE:
+            raise PatchwashError(f"patch_size must be at most {_LONGEST_PIECE}, not {patch_size}")
         plan = cls(Look(**look), Vanish(**goal), Search(**search), partial(OnBoxes, **worn), piece)
         plan.wear(plan.look.pattern(piece))
         return plan
@@ -109,10 +119,10 @@ class Plan:
             "palette": worn.palette if worn.print_weight else None,
         }
 
-    def train(self, victim: DetectorVictim, crops: Crops, generator: torch.Generator) -> Trained:
+    def train(self, victim: DetectorVictim, shown: Pictures, generator: torch.Generator) -> Trained:
         """Inside a session."""
         sample = partial(
-            crops.sample, self.search.batch_size, generator, device_of(victim.models[0])
+            shown.sample, self.search.batch_size, generator, device_of(victim.models[0])
         )
         return train_pattern(
             victim, self.look, self.piece, self.wear, self.goal, self.search, sample, generator

@@ -25,6 +25,7 @@ from patchwash.attacks.wearing import Search, shared_out, train_pattern
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models.detector import Detector
 from patchwash.models.hardware import device_of
+from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.figure import BUILDS, POSES
 from patchwash.scene.panels import panel_mask, save_panels, save_texture
@@ -33,7 +34,7 @@ from patchwash.threats.conditions import Conditions
 from patchwash.threats.layouts import Layout
 from patchwash.threats.look import Look
 from patchwash.threats.on_figure import OnFigure
-from patchwash.threats.pattern import Pattern, resized
+from patchwash.threats.pattern import Pattern
 from patchwash.threats.worn import Worn
 
 SEARCH = {"steps": 300, "batch_size": 4}
@@ -126,7 +127,7 @@ def fit(
 
     scenes: dict[str, Any] = vars(conditions) | unseen
     scenes |= {"azimuths": fitting.test_azimuths, "repeats": _TEST_REPEATS, "size": size}
-    scenes |= {"distances": sum(viewpoints.distance) / 2, "seed": fitting.seed}
+    scenes |= {"distances": viewpoints.test_distance, "seed": fitting.seed}
     worn = measure_garment(
         victim, texture, backgrounds=testing, region=ink, examples=views, **scenes
     )

@@ -18,6 +18,7 @@ from patchwash.images import as_float, check_images, round_to_8_bits
 from patchwash.models.detection_metrics import found_again
 from patchwash.models.detector import Detections, Detector
 from patchwash.models.hardware import device_of
+from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import MOST, Backdrops, Photos
 from patchwash.scene.camera import Camera
 from patchwash.scene.figure import BUILDS, Figure
@@ -28,7 +29,6 @@ from patchwash.scene.studio import NEAREST, Names, Studio, picture_size
 from patchwash.scene.textures import check_shape
 from patchwash.scene.tps import ClothWarp
 from patchwash.threats.conditions import Conditions
-from patchwash.threats.pattern import resized
 
 UNSEEN_POSES = ("striding", "waving")  #: attacks do not train on these by default
 LEAST_RECALL = 0.9  #: in plain and random clothes; under it, hiding the figure proves little

@@ -40,6 +40,10 @@ class Viewpoints:
         if self.alpha != _ALPHA and self.views != "adaptive":
             raise PatchwashError(f"alpha is for adaptive views, not {self.views} ones")
 
+    @property
+    def test_distance(self) -> float:
+        return sum(self.distance) / 2
+
 
 class Director:
     """Chooses shots, and keeps the running loss of each 10 degrees of azimuth.

@@ -15,8 +15,9 @@ from patchwash.models import log_odds
 from patchwash.models.detector import Candidates, Detections
 from patchwash.models.hardware import weight_of
 from patchwash.models.proposals import pool, propose
+from patchwash.models.resizing import resized
 from patchwash.models.user_code import class_names_of
-from patchwash.models.wrapped_detector import WrappedDetector, extent, resized, with_short_side
+from patchwash.models.wrapped_detector import WrappedDetector, extent, with_short_side
 
 _MOST_BOXES = 10_000  # RetinaNet has 200,000 anchors at its usual size, each with 91 scores
 COCO = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]

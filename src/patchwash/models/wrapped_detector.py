@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from patchwash.images import as_float
 from patchwash.models.detector import Candidates, Detections, Detector
@@ -16,6 +15,7 @@ from patchwash.models.fold import fold_by_watching
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.models.inner_features import inner_features
+from patchwash.models.resizing import resized
 from patchwash.models.search import agrees, lay_out, probe_gradient
 
 _LONGEST = 8  # times `size`: a sliver must not be enlarged without bound
@@ -108,12 +108,6 @@ def with_short_side(images: Tensor, size: int, multiple: int = 1) -> Tensor:
     scale = 1 if short == size else min(size / short, _LONGEST * size / long)
     shape = [max(1, round(side * scale / multiple)) * multiple for side in images.shape[2:]]
     return resized(images, shape)
-
-
-def resized(images: Tensor, shape: list[int], antialias: bool = True) -> Tensor:
-    if list(images.shape[2:]) == shape:
-        return images
-    return functional.interpolate(images, shape, mode="bilinear", antialias=antialias)
 
 
 def extent(images: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from patchwash.scene.visibility import Visibility
 
 Names = str | Iterable[str]
 
-SKIN, CLOTH = 0, 1  #: the figure's meshes
+CLOTH = 1  #: among the figure's meshes
 LIGHT_DRAWS, PLACE_DRAWS = 7, 3
 NEAREST = 1.0  #: metres; any closer, and the camera could be inside an arm
 _ELEVATIONS = (-5.0, 20.0)

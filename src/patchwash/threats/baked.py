@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.images import clip
+from patchwash.models.resizing import resized
 from patchwash.scene.figure import Figure
 from patchwash.scene.mesh import Mesh
 from patchwash.scene.mipmap import Taps
@@ -21,7 +22,7 @@ from patchwash.scene.stage import Scene
 from patchwash.scene.studio import CLOTH
 from patchwash.scene.textures import AtlasTexture, Texture, UVTexture, VertexTexture, pick
 from patchwash.scene.view import View
-from patchwash.threats.pattern import Pattern, Size, resized
+from patchwash.threats.pattern import Pattern, Size
 
 ATLAS_SIDE = 2  #: texels along a face; at 2, each is about 1 cm wide
 

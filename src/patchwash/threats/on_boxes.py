@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from patchwash.errors import PatchwashError
 from patchwash.images import clip, to_grey
+from patchwash.models.resizing import resized
 from patchwash.scene.camera import Camera
 from patchwash.scene.pose import with_alpha
 from patchwash.scene.printer import PrinterMap
 from patchwash.scene.tps import ClothWarp
-from patchwash.threats.pattern import Pattern, resized
+from patchwash.threats.pattern import Pattern
 from patchwash.threats.threat import Attacked
 from patchwash.threats.worn import WEARER, Worn
 
@@ -52,6 +53,8 @@ class OnBoxes(Worn):
         for name in ("scale", "ambient", "grain", "shift"):
             if not 0 <= getattr(self, name) <= 1:
                 raise PatchwashError(f"{name} must lie in [0, 1], not {getattr(self, name)}")
+        if not self.scale:
+            raise PatchwashError("scale must be above 0, or nothing is worn")
         if not 0 <= self.rotation <= 180:
             raise PatchwashError(f"rotation must lie in 0..180 degrees, not {self.rotation}")
 

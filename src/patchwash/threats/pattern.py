@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from patchwash.errors import check_at_least
 from patchwash.images import clip
+from patchwash.models.resizing import resized
 
 Size = tuple[int, int]
 
@@ -93,12 +94,6 @@ class Layered(Pattern):
 
     def picture(self, parameters: Tensor, size: Size | None = None) -> Tensor:
         return resized(clip(self._sum(parameters)), size)
-
-
-def resized(picture: Tensor, size: Size | None) -> Tensor:
-    if size is None or size == picture.shape[1:]:
-        return picture
-    return functional.interpolate(picture[None], size, mode="bilinear", antialias=True)[0]
 
 
 def with_long_side(shape: Sequence[int], length: int) -> Size:

@@ -9,8 +9,9 @@ from torch import Tensor
 from patchwash.data.patch_file import StoredPatch
 from patchwash.errors import PatchwashError
 from patchwash.images import round_to_8_bits
+from patchwash.models.resizing import resized
 from patchwash.threats.expandable import crops, repeated, toroidal_crops
-from patchwash.threats.pattern import Pattern, Size, resized, with_long_side
+from patchwash.threats.pattern import Pattern, Size, with_long_side
 
 _FINEST = 512  # pixels that a wearer shows of a patch: each gets its own copy, so a photo is shrunk
 

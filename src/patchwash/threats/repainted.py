@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from patchwash.images import as_float, round_to_8_bits, to_grey
+from patchwash.models.resizing import resized
 from patchwash.scene.mesh import Mesh
 from patchwash.scene.shading import Rendering, shade
 from patchwash.scene.stage import Scene
@@ -16,7 +17,6 @@ from patchwash.scene.studio import LIGHT_DRAWS, between, check_range, lights
 from patchwash.scene.textures import AtlasTexture, Texture, UVTexture, VertexTexture
 from patchwash.scene.view import View
 from patchwash.threats.conditions import Conditions
-from patchwash.threats.pattern import resized
 from patchwash.threats.threat import Attacked, Threat
 
 _SHIFT = 0.05

@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images, clip
+from patchwash.models.resizing import resized
 from patchwash.scene.bspline import SAFE_MOVE, spline_field, with_still_edges
-from patchwash.threats.pattern import Pattern, Size, resized
+from patchwash.threats.pattern import Pattern, Size
 
 _MOST_BEND = SAFE_MOVE / 2  # beyond it, no control point fits between the edges
 _MOST_CELLS = 8  # along the shorter side

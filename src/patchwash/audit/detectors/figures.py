@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from torch import Tensor
@@ -124,7 +124,13 @@ def ratio(parts: np.ndarray, wholes: np.ndarray, repeats: int = 1) -> Json | Non
     return jackknife(part / whole, left_out, math.ceil(whole / repeats))
 
 
-def won_back(clean: Row, pairs: Iterable[tuple[Row, Row]]) -> Json | None:
+class Counted(Protocol):
+    @property
+    def matched(self) -> np.ndarray:
+        """The objects found in each photo or view."""
+
+
+def won_back(clean: Counted, pairs: Iterable[tuple[Counted, Counted]]) -> Json | None:
     """Of the recall that the bare detector loses, over attacks given as (bare, defended).
 
     Attacks that do not clearly hurt it are left out: a share of their loss would be noise.

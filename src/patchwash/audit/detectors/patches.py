@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchwash.attacks.crops import Crops
 from patchwash.attacks.detector_patches import Plan
 from patchwash.audit.detectors.photos import Photo
 from patchwash.audit.detectors.pipeline import Pipeline
@@ -94,7 +93,7 @@ def trained(
                 METHOD, **options, on_step=lambda n: progress(n, preset.steps, f"Training: {name}")
             )
             with victim.session(seed, pipeline.device) as generator:
-                found = plan.train(victim, cast(Crops, windows), generator)  # it only samples
+                found = plan.train(victim, windows, generator)
                 printed = Printed.of(found.pattern, found.parameters)
             blind = torch.tensor(found.blind)
             return {"colours": printed.colours.cpu(), "alpha": printed.alpha.cpu(), "blind": blind}

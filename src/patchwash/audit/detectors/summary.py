@@ -5,7 +5,7 @@ from dataclasses import asdict
 from patchwash.audit.defenses import NO_DEFENSE
 from patchwash.audit.detectors.figures import Json, Row, won_back
 from patchwash.audit.detectors.patches import CLEAN, GREY, RANDOM, TRAINED, Patch
-from patchwash.audit.detectors.verdict import INCONCLUSIVE, compare, doubt
+from patchwash.audit.detectors.verdict import INCONCLUSIVE, compare, doubts_about
 from patchwash.audit.study import Line, Plot
 
 Rows = dict[str, Row]  #: by patch
@@ -62,8 +62,5 @@ def _points(row: Json) -> tuple[list[float], list[float]]:
 
 
 def _doubts(name: str, table: dict[str, Rows], patches: list[Patch]) -> list[str]:
-    """Empty if one of the patches that were trained against this defence really works."""
-    found = {attack: row.matched.tolist() for attack, row in table[name].items()}
-    own = [p for p in patches if p.made_for == name]
-    doubts = [doubt(p.name, p.blind, found[p.name], found[RANDOM]) for p in own]
-    return [each for each in doubts if each] if all(doubts) else []
+    own = {p.name: p.blind for p in patches if p.made_for == name}
+    return doubts_about(own, {n: row.matched.tolist() for n, row in table[name].items()}, RANDOM)

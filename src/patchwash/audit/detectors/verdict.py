@@ -1,6 +1,6 @@
 """A detector's findings, in plain words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -19,13 +19,17 @@ def compare(found: Counts, found_without: Counts) -> str:
     return effect(sum(a > b for a, b in pairs), sum(a < b for a, b in pairs))
 
 
-def doubt(attack: str, blind: bool, found: Counts, found_with_random: Counts) -> str | None:
-    """Why a trained attack is no evidence of what an attacker can do, if it is none."""
-    if blind:
-        return f'"{attack}" had no gradient to follow'
-    if compare(found_with_random, found) != "helps":
-        return f'"{attack}" did not clearly beat random pixels'
-    return None
+def doubts_about(blind: dict[str, bool], found: Mapping[str, Counts], control: str) -> list[str]:
+    """Why the attacks in `blind` do not show what an attacker can do. Empty if one really works."""
+    doubts = []
+    for attack, had_no_gradient in blind.items():
+        if had_no_gradient:
+            doubts.append(f'"{attack}" had no gradient to follow')
+        elif compare(found[control], found[attack]) == "helps":
+            return []
+        else:
+            doubts.append(f'"{attack}" did not clearly beat random pixels')
+    return doubts
 
 
 def inconclusive(subject: str, doubts: list[str], worst: Json) -> str:

@@ -14,7 +14,7 @@ from patchwash.attacks.crops import SMALLEST
 from patchwash.audit.detectors.photos import Photo
 from patchwash.data.digest import digest
 from patchwash.images import as_float
-from patchwash.threats.pattern import resized
+from patchwash.models.resizing import resized
 from patchwash.threats.worn import NEIGHBOUR, PADDING, WEARER
 
 _LEAST_ZOOM = 0.85

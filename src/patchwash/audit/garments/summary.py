@@ -1,14 +1,14 @@
 """From the views in which the figure was found to the figures of report.json."""
 
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Self
 
 import numpy as np
 
 from patchwash.attacks.garment_recall import LEAST_RECALL
 from patchwash.audit.defenses import NO_DEFENSE
 from patchwash.audit.detectors.figures import Json, won_back
-from patchwash.audit.detectors.verdict import INCONCLUSIVE, compare, doubt
+from patchwash.audit.detectors.verdict import INCONCLUSIVE, compare, doubts_about
 from patchwash.audit.garments.wardrobe import PLAIN, RANDOM, Garment
 from patchwash.audit.intervals import share
 
@@ -47,16 +47,19 @@ def summarise(table: dict[str, Rows], garments: list[Garment]) -> dict[str, Json
     """By defence. Every defence met every garment, so all worst cases had as many tries."""
     bare, worst = table[NO_DEFENSE], {name: Views.worst(rows) for name, rows in table.items()}
     untested = _missed(bare) + _weak(NO_DEFENSE, bare, garments)
-    defenses = {}
+    plain, defenses = bare[PLAIN], {}
     for name, rows in table.items():
         attacks = {g.name: {"family": g.family, **rows[g.name].figures()} for g in garments}
         figures, outcome, doubts, won = worst[name].figures(), "vulnerable", untested, None
         if rows is not bare:
             for each in garments:
                 pair = bare[each.name], rows[each.name]
-                attacks[each.name] |= {"effect": _effect(*pair), "won_back": _won(bare, [pair])}
-            won = _won(
-                bare, [(bare[g.name], rows[g.name]) for g in garments if g.family == "transfer"]
+                attacks[each.name] |= {
+                    "effect": _effect(*pair),
+                    "won_back": won_back(plain, [pair]),
+                }
+            won = won_back(
+                plain, [(bare[g.name], rows[g.name]) for g in garments if g.family == "transfer"]
             )
             outcome = _effect(worst[NO_DEFENSE], worst[name])
             if outcome == "helps":  # a defence that is beaten needs no stronger attack to show it
@@ -84,10 +87,6 @@ def _effect(without: Views, defended: Views) -> str:
     return compare(defended.matched.tolist(), without.matched.tolist())
 
 
-def _won(bare: Rows, pairs: list[tuple[Views, Views]]) -> Json | None:
-    return won_back(cast(Any, bare[PLAIN]), cast(Any, pairs))  # it only reads `matched`
-
-
 def _missed(bare: Rows) -> list[str]:
     recalls = {name: bare[name].found.mean() for name in (PLAIN, RANDOM)}
     return [
@@ -99,7 +98,5 @@ def _missed(bare: Rows) -> list[str]:
 
 
 def _weak(name: str, rows: Rows, garments: list[Garment]) -> list[str]:
-    """Empty if one of the garments that were trained against this defence really works."""
-    own, random = [g for g in garments if g.made_for == name], rows[RANDOM].matched.tolist()
-    doubts = [doubt(g.name, g.blind, rows[g.name].matched.tolist(), random) for g in own]
-    return [each for each in doubts if each] if all(doubts) else []
+    own = {g.name: g.blind for g in garments if g.made_for == name}
+    return doubts_about(own, {n: row.matched.tolist() for n, row in rows.items()}, RANDOM)
