@@ -103,6 +103,7 @@ def test_a_logo_takes_a_stencil_and_reports_the_views_that_face_it(attack):
     ("more", "model", "message"),
     [
         ((), "seeing_nothing", "nothing to hide"),
+        (("--distance", "500,600"), "keen", "nothing to hide"),
         ((), "channels", "detector"),
         (("--distance", "3"), "keen", "two numbers"),
         (("--texture", "atlas", "--tile", 0.5), "keen", "need texture='uv'"),

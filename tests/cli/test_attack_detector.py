@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import fields
 from pathlib import Path
@@ -11,7 +12,7 @@ from patchwash.attacks.detector_patches import METHODS
 from patchwash.attacks.vanish import Vanish
 from patchwash.attacks.wearing import Search
 from patchwash.cli.attack_routes import ROUTES
-from patchwash.data.patch_file import load_patch
+from patchwash.data.patch_file import load_patch, load_patches
 from patchwash.threats.look import Look
 from patchwash.threats.on_boxes import OnBoxes
 from patchwash.threats.printed import Printed
@@ -54,21 +55,24 @@ def test_help_lists_each_method_and_its_own_options(cli):
 
 
 def test_a_run_saves_a_wearable_texture_and_its_held_out_figures(attack, tmp_path):
-    run = attack(
-        "tca", "--export-size", "50x20", "--print-size", 100, "--model", f"{TOYS}:reordered"
-    )
+    exports = "--export-size", "50x20", "--print-size", 100
+    # At the method's own scale even noise hides the toy's block.
+    run = attack("tca", *exports, "--scale", 0.25, "--model", f"{TOYS}:reordered")
     assert run.status == 0 and "2 held-out" in run.out, run.err
     saved, out = results(tmp_path), tmp_path / "out"
     assert saved["clean"] == saved["random"] == {"recall": 1, "hidden_50": 0, "hidden_10": 0}
     assert saved["attacked"] == {"recall": 0, "hidden_50": 1, "hidden_10": 1}
     assert saved["trained_on"] == 8 and saved["objects"][1]["box"] == [12, 16, 52, 64]
     patch = load_patch(out / "patch.png")
-    assert Printed.stored(patch).period == (16, 16) and patch.recipe["scale"] == 0.45
+    assert Printed.stored(patch).period == (16, 16) and patch.recipe["scale"] == 0.25
     texture = load_patch(out / "patch-texture.png")
     assert texture.colours.equal(patch.colours.repeat(1, 2, 4)[:, :20, :50])
     assert Printed.stored(texture).period is None
     assert (out / "patch.pdf").read_bytes().startswith(b"%PDF")
     assert [Image.open(path).size for path in out.glob("images/*")] == [(48, 48)] * 2
+    for folder in (out, tmp_path / "out" / ".."):
+        names = {each.name for each in load_patches(folder)} - set("0123456789")  # the photos
+        assert names == {"patch", "patch-texture"}
 
 
 def test_earlier_results_go_only_with_overwrite_and_a_run_that_works(attack, tmp_path):
@@ -79,6 +83,7 @@ def test_earlier_results_go_only_with_overwrite_and_a_run_that_works(attack, tmp
     assert Image.open(tmp_path / "out" / "patch-texture.png").size == (40, 40)
     assert attack("ega", "--overwrite", steps=1).status == 0
     assert not (tmp_path / "out" / "patch-texture.png").exists()
+    assert results(tmp_path)["recipe"]["scale"] == 0.45
 
 
 @pytest.mark.parametrize("layout", ["coco", "yolo"])
@@ -149,6 +154,12 @@ def test_a_defence_and_limits_on_colour(attack, tmp_path):
         (["--limit", 1], "needs two"),
         (["--hue", "red"], "two numbers"),
         (["--export-size", "0x9"], "--export-size"),
+        (["--step-size", "inf"], "step_size must be finite"),
+        (["--step-size", 0], "step_size must be above 0"),
+        (["--warp", "inf"], "strength must lie"),
+        (["--scale", 0], "scale must be above 0"),
+        (["--blur", -1], "blur must be"),
+        (["--patch-size", 100_000], "patch_size must be at most"),
         (["--stealth", 1], "needs a defence"),
         (["--through", "bpda"], "--defense"),
         (["--warp", 0.1, "--warp-pairs", "a.csv"], "choose random folds"),
@@ -161,6 +172,19 @@ def test_bad_input_gets_one_line_and_writes_nothing(attack, tmp_path, options, c
     run = attack("thys", *options)
     assert run.status == 1 and cause in run.err.splitlines()[-1]
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", ["attack thys", "attack garment", "attack eot-3d", "audit"])
+def test_an_unwritable_output_is_refused_before_the_model_loads(cli, photos, monkeypatch, command):
+    command = (*command.split(), "--model", "absent.safetensors", "--data", photos)
+    assert "is not a folder" in cli(*command, "-o", photos / "0.png" / "out").err
+    monkeypatch.setattr(os, "access", lambda _, mode: not mode & os.W_OK)  # root ignores modes
+    assert f"{photos} is read-only" in cli(*command, "-o", photos / "new" / "out").err
+
+
+def test_a_seed_that_pytorch_cannot_take_is_refused(attack):
+    run = attack("thys", "--seed", 2**64)
+    assert run.status == 2 and "--seed" in run.err
 
 
 def test_objects_that_the_detector_never_finds_are_not_called_hidden(attack, photos):

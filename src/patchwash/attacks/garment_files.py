@@ -13,6 +13,7 @@ from patchwash.attacks.files import Run, save_example, save_results
 from patchwash.attacks.fitting import SEARCH, GarmentResult
 from patchwash.attacks.garment_recall import Example, GarmentRecall, measure_garment
 from patchwash.attacks.garments import LOGO_DEFAULTS, logo_3d
+from patchwash.attacks.viewpoints import Viewpoints
 from patchwash.errors import PatchwashError
 from patchwash.models.isolation import isolated
 from patchwash.scene.backdrops import Photos
@@ -28,14 +29,14 @@ def attack_figure(
     victim, usual = run.victim, LOGO_DEFAULTS if attack is logo_3d else SEARCH
     steps = options.get("steps", usual["steps"])
     assert isinstance(victim, DetectorVictim)
+    distance = Viewpoints(distance=options.get("distance", Viewpoints.distance)).test_distance
+    scenes = {"backgrounds": photos, "size": options["size"], "distances": distance}
     with isolated("the detector fails" + " behind this defence" * (victim.defense is not None)):
-        plain = measure_garment(
-            victim, "plain", azimuths=EXAMPLES, repeats=1, backgrounds=photos, size=options["size"]
-        )
+        plain = measure_garment(victim, "plain", azimuths=EXAMPLES, repeats=1, **scenes)
     if not plain.recall:
         raise PatchwashError(
             f"the detector finds no {victim.class_name!r} in the plainly dressed figure, so there "
-            "is nothing to hide: check --class and --size"
+            "is nothing to hide: check --class, --size and --distance"
         )
 
     def report(step: int) -> None:

@@ -1,5 +1,6 @@
 """Train a pattern that objects wear, flat or in 3D."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -13,7 +14,7 @@ from patchwash.attacks.goals import Goal
 from patchwash.attacks.overdrive import Backbones, Overdrive
 from patchwash.attacks.recipe import against_defense
 from patchwash.attacks.victim import Through, Victim
-from patchwash.errors import check_at_least, check_choice
+from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.threats.look import Look
 from patchwash.threats.pattern import Pattern, Size
 from patchwash.threats.worn import Worn
@@ -39,6 +40,8 @@ class Search:
         check_at_least(1, batch_size=self.batch_size)
         check_at_least(0, steps=self.steps, warm_up=self.warm_up)
         check_at_least(0, step_size=self.step_size, stealth=self.stealth)
+        if self.step_size == 0:
+            raise PatchwashError("step_size must be above 0: leave it out for the form's own")
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,10 @@ class Trained:
 def shared_out(options: dict[str, Any], *owners: Any) -> list[dict[str, Any]]:
     """Each dataclass's own of these keywords. One that none of them has is refused."""
     names = [[f.name for f in fields(owner) if f.name != "pattern"] for owner in owners]
-    for name in options:
+    for name, value in options.items():
         check_choice("option", name, [each for some in names for each in some])
+        if isinstance(value, float) and math.isinf(value):
+            raise PatchwashError(f"{name} must be finite, not {value}")
     return [{name: options[name] for name in some if name in options} for some in names]
 
 

@@ -8,7 +8,7 @@ import typer
 from patchwash.cli import options
 from patchwash.cli.attack_output import earlier_results
 from patchwash.cli.console import format_share, print_note, progress_bar
-from patchwash.cli.pattern_options import library_settings, parse_export_size
+from patchwash.cli.pattern_options import library_settings
 from patchwash.errors import PatchwashError
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def attack_flat(
 ) -> None:
     files = {name: path for name, path in given.items() if isinstance(path, Path)}
     earlier = earlier_results(output, [data, *files.values()], overwrite)
-    exported = parse_export_size(export_size)
+    exported = None if export_size is None else options.parse_size("--export-size", export_size)
 
     from patchwash.attacks.detector_files import attack_photos
     from patchwash.attacks.detector_patches import Plan

@@ -13,7 +13,7 @@ from patchwash.cli.attack_models import load_for_attack
 from patchwash.cli.attack_output import IN_3D, earlier_results
 from patchwash.cli.console import format_share, printable, progress_bar
 from patchwash.cli.pattern_options import settings_in_3d
-from patchwash.cli.render import chosen_meshes
+from patchwash.cli.render import Materials, TextureFile, chosen_meshes
 from patchwash.errors import PatchwashError
 
 
@@ -25,12 +25,8 @@ def attack_mesh(
     mesh: Annotated[
         list[Path] | None, typer.Option(help="An OBJ file; by default the figure. Repeatable.")
     ] = None,
-    texture: Annotated[
-        Path | None, typer.Option(help="A picture for the meshes' UV maps, or for the garments.")
-    ] = None,
-    materials: Annotated[
-        bool, typer.Option(help="Read the meshes' MTL files, unless --texture is given.")
-    ] = True,
+    texture: TextureFile = None,
+    materials: Materials = True,
     label: Annotated[
         str | None,
         typer.Option("--class", help="The object's true class; by default the model's usual one."),
@@ -41,8 +37,6 @@ def attack_mesh(
     overwrite: options.Overwrite = False,
     **given: Any,
 ) -> None:
-    if not (mesh or materials):
-        raise PatchwashError("--no-materials is for --mesh, not for the built-in figure")
     if eps is not None and int(255 * eps + 1e-4) < 1:
         raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
     inputs = [*filter(None, [data, texture, given.get("printer")]), *(mesh or [])]

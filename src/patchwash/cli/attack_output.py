@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from patchwash.cli.options import check_writable
 from patchwash.errors import PatchwashError
 
 #: What the attacks in 3D write besides. Users name their own files so too.
@@ -13,6 +14,7 @@ def earlier_results(
     output: Path, inputs: list[Path], overwrite: bool, also: tuple[str, ...] = ()
 ) -> list[Path]:
     """The files of an earlier run, which this one replaces. No other file is ever touched."""
+    check_writable(output)
     shared = ("patch*.png", "patch.pdf", "perturbation.safetensors")
     patterns = ("results.json", *shared, *also, "images/*", "patches/*")
     found = [path for pattern in patterns for path in output.glob(pattern)]

@@ -1,6 +1,8 @@
 """Options that several commands share, so that they agree."""
 
 import math
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +10,13 @@ import typer
 
 from patchwash.clean.choices import FILLERS, METHODS
 from patchwash.errors import PatchwashError
+
+
+def _seed(seed: int) -> int:
+    if seed >= 2**63:  # PyTorch takes 64 bits, and commands count on from the seed
+        raise typer.BadParameter("it must be under 2^63")
+    return seed
+
 
 Method = Annotated[str, typer.Option(help=f"How to find patches: {', '.join(METHODS)}.")]
 Filler = Annotated[
@@ -30,7 +39,7 @@ FillerWeights = Annotated[
     Path | None, typer.Option(help="The generator's weights, from `train inpainter`.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
-Seed = Annotated[int, typer.Option(min=0, help="Fixes every random choice.")]
+Seed = Annotated[int, typer.Option(min=0, callback=_seed, help="Fixes every random choice.")]
 MODEL_HELP = (
     "timm/NAME, torchvision/NAME, a Hugging Face name, module:attribute, "
     "file.py:attribute, file.onnx, or a file.safetensors from `patchwash train`."
@@ -54,6 +63,14 @@ def parse_eps(text: str) -> float:
     return value
 
 
+def parse_size(option: str, text: str) -> int | tuple[int, int]:
+    """One number of pixels, or the height and width of WIDTHxHEIGHT."""
+    longest, sides = 8192, re.fullmatch(r"\s*(\d+)\s*(?:[x\u00d7*,]\s*(\d+)\s*)?", text, re.I)
+    if not sides or not all(1 <= int(side) <= longest for side in sides.groups("1")):
+        raise PatchwashError(f"{option} must be like 640 or 640x480, up to {longest}: {text!r}")
+    return (int(sides[2]), int(sides[1])) if sides[2] else int(sides[1])
+
+
 def eps_option(help: str = "") -> Any:
     return typer.Option(
         parser=parse_eps, metavar="X", help=f"The budget, as in 0.1 or 8/255. {help}".strip()
@@ -72,6 +89,16 @@ def check_output(path: Path, overwrite: bool) -> None:
         raise PatchwashError(f"{path} is a folder: name a file")
     if path.exists() and not overwrite:
         raise PatchwashError(f"{path} exists: pass --overwrite to replace it")
+    check_writable(path.parent)
+
+
+def check_writable(folder: Path) -> None:
+    """Whether files can be written there, once its missing parts are made."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    if not nearest.is_dir():
+        raise PatchwashError(f"cannot write into {folder}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PatchwashError(f"cannot write into {folder}: {nearest} is read-only")
 
 
 def class_index(target: str | None, class_names: list[str] | None) -> int | None:

@@ -4,7 +4,6 @@ Each is named after its setting in the library, and left to the method's default
 """
 
 import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -168,18 +167,6 @@ def settings_in_3d(given: dict[str, Any]) -> dict[str, Any]:
     if given.get("camera") is False:  # the renderer has its own changes of light
         settings["camera"] = None
     return settings
-
-
-def parse_export_size(text: str | None) -> int | tuple[int, int] | None:
-    """The long side, or the height and width."""
-    if text is None:
-        return None
-    longest, sides = 8192, re.fullmatch(r"\s*(\d+)\s*(?:[x\u00d7]\s*(\d+)\s*)?", text, re.I)
-    if not sides or not all(1 <= int(side) <= longest for side in sides.groups("1")):
-        raise PatchwashError(
-            f"--export-size must be like 900 or 900x600, up to {longest}: {text!r}"
-        )
-    return (int(sides[2]), int(sides[1])) if sides[2] else int(sides[1])
 
 
 def _parse_range(text: str) -> tuple[float, float]:

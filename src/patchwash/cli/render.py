@@ -1,6 +1,5 @@
 """`patchwash render`."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +22,14 @@ if TYPE_CHECKING:
 _STILL = (".png", ".jpg", ".jpeg", ".webp")
 _MOVING = (".gif", ".webp", ".mp4", ".mov", ".mkv", ".webm")
 _FRAMES, _FRAMES_A_SECOND = 36, 10
-_LONGEST_SIDE = 8192
 _NOTHING = "nothing is in view: change --distance or the angles"
+
+TextureFile = Annotated[
+    Path | None, typer.Option(help="A picture for the garments, or for the meshes' UV maps.")
+]
+Materials = Annotated[
+    bool, typer.Option(help="Read the meshes' MTL files, unless --texture is given.")
+]
 
 
 def render(
@@ -34,9 +39,7 @@ def render(
             "--output", "-o", help="A picture (.png, .jpg), or a turntable (.gif, .mp4, .webm)."
         ),
     ],
-    texture: Annotated[
-        Path | None, typer.Option(help="A picture for the garments, or for the meshes' UV maps.")
-    ] = None,
+    texture: TextureFile = None,
     tile: Annotated[
         float | None, typer.Option(help="Repeat the texture this many times across the UV map.")
     ] = None,
@@ -44,9 +47,7 @@ def render(
         list[Path] | None,
         typer.Option(help="An OBJ file to draw instead of the figure. Repeatable."),
     ] = None,
-    materials: Annotated[
-        bool, typer.Option(help="Read the meshes' MTL files, unless --texture is given.")
-    ] = True,
+    materials: Materials = True,
     pose: Annotated[str | None, typer.Option(help="The figure's pose, such as walking.")] = None,
     build: Annotated[str | None, typer.Option(help="The figure's build, such as slim.")] = None,
     azimuth: Annotated[float, typer.Option(help="Degrees around; 0 is the front.")] = 0,
@@ -66,13 +67,12 @@ def render(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Draw the built-in figure or your own meshes, as a picture or a turntable."""
-    ending, (width, height) = output.suffix.lower(), _parse_size(size)
+    ending, sides = output.suffix.lower(), options.parse_size("--size", size)
+    height, width = (sides, sides) if isinstance(sides, int) else sides
     check_choice("ending", ending, _MOVING if frames else dict.fromkeys(_STILL + _MOVING))
     count = frames or (1 if ending in _STILL else _FRAMES)
     if mesh and (pose or build):
         raise PatchwashError("--pose and --build are for the built-in figure, not for --mesh")
-    if not (mesh or materials):
-        raise PatchwashError("--no-materials is for --mesh, not for the built-in figure")
     if tile is not None and not (texture and 0 < tile <= 1000):
         raise PatchwashError("--tile needs --texture, and a number above 0, up to 1000")
     inputs = [texture or Path(), Path(background), *(mesh or [])]
@@ -117,14 +117,6 @@ def render(
     print(f"box {' '.join(f'{side:g}' for side in box)}: see {output}")
 
 
-def _parse_size(text: str) -> tuple[int, int]:
-    sides = re.fullmatch(r"\s*(\d+)\s*(?:[x\u00d7*,]\s*(\d+)\s*)?", text, re.IGNORECASE)
-    width, height = (int(sides[1]), int(sides[2] or sides[1])) if sides else (0, 0)
-    if not (1 <= width <= _LONGEST_SIDE and 1 <= height <= _LONGEST_SIDE):
-        raise PatchwashError(f"--size must be like 416 or 640x480, up to {_LONGEST_SIDE}: {text!r}")
-    return width, height
-
-
 def _background(text: str, width: int, height: int) -> "Tensor":
     from PIL import Image, ImageColor, ImageOps
     from torchvision.transforms.functional import to_tensor
@@ -152,6 +144,8 @@ def chosen_meshes(
     from patchwash.scene.obj_file import load_meshes, read_image
     from patchwash.scene.textures import UVTexture
 
+    if not (paths or materials):
+        raise PatchwashError("--no-materials is for --mesh, not for the built-in figure")
     image = read_image(texture) if texture else None
     if paths:
         meshes = [mesh for path in paths for mesh in load_meshes(path, materials and not texture)]

@@ -59,7 +59,11 @@ def load_patch(path: Path) -> StoredPatch:
 
 
 def load_patches(path: Path) -> list[StoredPatch]:
-    paths = find_pictures(path) if path.is_dir() else [path]
+    """One picture, or those in a folder. An attack's example images there are not patches."""
+    paths = [path]
+    if path.is_dir():
+        examples = {each.with_name("images") for each in path.rglob("results.json")}
+        paths = [each for each in find_pictures(path) if each.parent not in examples]
     if not paths:
         raise PatchwashError(f"found no patches in {path}")
     return [load_patch(each) for each in paths]

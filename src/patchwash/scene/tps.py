@@ -46,7 +46,8 @@ class ClothWarp:
     frames: tuple[_Spline, ...] = field(default=(), kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        check_at_least(0, strength=self.strength)
+        if not 0 <= self.strength <= 1:
+            raise PatchwashError(f"a warp's strength must lie in [0, 1], not {self.strength}")
         check_at_least(2, points=self.points)
 
     @classmethod

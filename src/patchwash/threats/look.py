@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from patchwash.errors import PatchwashError, check_choice
+from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.threats.expandable import RandomCrops, Toroidal
 from patchwash.threats.generated import Generated, ToroidalLatent
 from patchwash.threats.harmony import Harmony
@@ -36,6 +36,7 @@ class Look:
     def __post_init__(self) -> None:
         if Path(self.form).suffix.lower() != ".safetensors":
             check_choice("form", str(self.form), FORMS)
+        check_at_least(0, blur=self.blur)
         if self.harmony and self._ranges:
             raise PatchwashError("choose a harmony, or limits on hue, saturation and value")
         if self.harmony_hue != Look.harmony_hue and not self.harmony:

@@ -40,7 +40,6 @@ def controls(seed: int) -> list[Garment]:
 
 
 def ready_made(path: Path) -> list[Garment]:
-    """An attack's folder also holds example views, so other pictures are passed over."""
     pictures = load_patches(path)
     stored = list(filter(is_garment, pictures))
     if not stored:
