@@ -72,6 +72,7 @@ class DetectorVictim(Victim):
         searched: Tensor | None = None,
         through: Through = "bpda",
     ) -> Sighting:
+        passes: list[Callable[[Tensor], Candidates]]
         if searched is None:
             seen, passes = self.defend(attacked.images), [d.candidates for d in self.detectors]
         else:

@@ -38,9 +38,11 @@ def _read_header(path: Path) -> tuple[int, int, int]:
     # Pillow lacks HEIF and some TIFFs, and decodes a PNG to find the EXIF at its end.
     picture: Any = None if kind in ("jpeg", "webp") else open_picture(path.read_bytes())
     if kind == "heif":
-        return *picture.file.size, 1
+        width, height = picture.file.size
+        return width, height, 1
     if kind == "avif":
-        return *picture.image.size, picture.orientation
+        width, height = picture.image.size
+        return width, height, picture.orientation
     if kind == "tiff":
         page = picture.pages[0]
         return page.imagewidth, page.imagelength, int(page.tags.valueof(274, 1))

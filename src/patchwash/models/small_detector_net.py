@@ -1,5 +1,7 @@
 """The small detector's network: a timm backbone, a light neck and one grid of predictions."""
 
+from typing import Any
+
 import timm
 import torch
 from torch import Tensor, nn
@@ -22,7 +24,7 @@ class GridNet(nn.Module):
 
     def __init__(self, backbone: str, class_count: int, pretrained: bool = False) -> None:
         super().__init__()
-        self.backbone = timm.create_model(backbone, pretrained=pretrained, features_only=True)
+        self.backbone: Any = timm.create_model(backbone, pretrained=pretrained, features_only=True)
         config = self.backbone.pretrained_cfg
         self.architecture = config["architecture"]
         for name in ("mean", "std"):

@@ -11,7 +11,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from patchwash.scene.textures import Spots, pick
 
@@ -70,7 +69,7 @@ def nearest(triangles: Triangles, height: int, width: int, near: float) -> Tenso
             inverse = at_zero.index_select(0, row).addcmul_(
                 step.index_select(0, row), column.float()
             )
-            inverse = functional.threshold_(inverse.neg_(), -1 / near, 1).neg_()  # too near: -1
+            inverse = torch.threshold_(inverse.neg_(), -1 / near, 1).neg_()  # too near: -1
             # Positive floats sort as their bits do, and negative ones lose to an empty point.
             key = inverse.view(torch.int32).long()
             key = torch.add(face.index_select(0, row), key, alpha=1 << 32)

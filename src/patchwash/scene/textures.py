@@ -32,6 +32,7 @@ class Spots(NamedTuple):
         return weights / weights.sum(0)
 
 
+@dataclass(frozen=True, eq=False)
 class Texture(ABC):
     @property
     @abstractmethod

@@ -78,7 +78,7 @@ class View:
         focal = min(height, width) / 2 / math.tan(math.radians(field_of_view) / 2)
         x, y = width * (0.5 + shift[0]) - 0.5, height * (0.5 + shift[1]) - 0.5
         translation = np.array([0, 0, distance]) - rotation @ np.asarray(target, float)
-        lens = [[focal, 0, x], [0, focal, y], [0, 0, 1]]
+        lens = np.array([[focal, 0, x], [0, focal, y], [0, 0, 1]])
         return cls.pinhole(lens, rotation, translation, size, near=distance / 100)
 
 

@@ -59,7 +59,7 @@ def train_detector(
         name = backbone.removeprefix("timm/") if backbone else _FROM_SCRATCH
         net = GridNet(name, len(class_names), pretrained=bool(backbone))
         pretrained = _prepare_to_tune(net, size) if backbone else set()
-    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net.to(memory_format=torch.channels_last)
     detector = SmallDetector(str(output), class_names, net, size)
     weights = [each for each in net.parameters() if each.requires_grad]
     groups = [{"params": [w for w in weights if (w in pretrained) == old]} for old in (False, True)]

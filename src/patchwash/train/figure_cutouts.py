@@ -12,6 +12,7 @@ from patchwash.images import to_picture
 from patchwash.scene.figure import BUILDS, POSES, Figure
 from patchwash.scene.panels import plain_texture
 from patchwash.scene.stage import Scene
+from patchwash.scene.textures import UVTexture
 from patchwash.train.photos import log_uniform, to_tensor
 
 _VIEWS = 16  # of each pose and build
@@ -23,9 +24,11 @@ def figure_cutouts(size: int, rng: random.Random) -> list[Image.Image]:
     cutouts = []
     for pose, build in product(POSES, BUILDS):
         scene = Scene(Figure(pose, build).meshes(), cache_mb=0)
+        layout = scene.meshes[1].texture
+        assert isinstance(layout, UVTexture)
         for turn in range(_VIEWS):
             view = scene.orbit(360 * (turn + rng.random()) / _VIEWS, rng.uniform(-5, 25), size=size)
-            cloth = replace(scene.meshes[1].texture, image=_cloth(rng))
+            cloth = replace(layout, image=_cloth(rng))
             shown = scene.render(view, textures={1: cloth}, background=(0.0, 0.0, 0.0))
             alpha = shown.masks[0].sum(0, keepdim=True)
             cutout = to_picture(shown.images[0] / alpha.clamp_min(1e-3))
