@@ -19,7 +19,7 @@ from patchwash.attacks.trained_patch import train_universal, universal_pose
 from patchwash.guard.evasion import GuardVictim
 from patchwash.models.fold import fold_batch_norm
 from patchwash.models.hardware import has_fast_bfloat16
-from patchwash.models.search import lay_out
+from patchwash.models.search import in_own_precision, lay_out
 
 CPU = torch.device("cpu")
 #: Without `stealth` the cleaner is switched off, as if the patch had got past it for free.
@@ -43,6 +43,10 @@ def guard(cleans, quick=False):
     return made
 
 
+def quick_logits(images):
+    return batched(in_own_precision(guard(False, quick=True).model), images)
+
+
 def clean():
     """Clean photos"""
     images, labels = photos()
@@ -62,7 +66,7 @@ def clean():
 def close_calls():
     """Only photos on which the true class barely leads can be turned by a weak patch."""
     images, labels = photos(None, "photos-train")
-    lead = lead_of(labels, batched(guard(False, quick=True).model, images).float(), soft=False)
+    lead = lead_of(labels, quick_logits(images), soft=False)
     return Batch(images, labels)[(lead > 0) & (lead < 3)]
 
 
@@ -78,7 +82,7 @@ def train(tactic, weight, steps, stealth=0.0, target=None, seed=0):
 @cache
 def clean_accuracy(count):
     images, labels = (each[:count] for each in photos())
-    return top(batched(guard(False, quick=True).model, images), labels).float().mean()
+    return top(quick_logits(images), labels).float().mean()
 
 
 def score(name, patch, cleans, count=500):
