@@ -1,6 +1,6 @@
 """The small detector's network: a timm backbone, a light neck and one grid of predictions."""
 
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -24,13 +24,14 @@ class GridNet(nn.Module):
 
     def __init__(self, backbone: str, class_count: int, pretrained: bool = False) -> None:
         super().__init__()
-        self.backbone: Any = timm.create_model(backbone, pretrained=pretrained, features_only=True)
-        config = self.backbone.pretrained_cfg
+        self.backbone = timm.create_model(backbone, pretrained=pretrained, features_only=True)
+        about = cast(Any, self.backbone)  # timm adds attributes that nn.Module's type lacks
+        config = about.pretrained_cfg
         self.architecture = config["architecture"]
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(config[name])[:, None, None])
-        *_, fine, coarse = self.backbone.feature_info.channels()
-        self.stride = self.backbone.feature_info.reduction()[-2]
+        *_, fine, coarse = about.feature_info.channels()
+        self.stride = about.feature_info.reduction()[-2]
         self.narrow = _block(coarse, _COARSE, 1)
         # The dilation lets a cell at the waist see both head and feet.
         self.context = nn.Sequential(_block(_COARSE, _COARSE), _block(_COARSE, _COARSE, 3, 2))
