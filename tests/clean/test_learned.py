@@ -39,15 +39,13 @@ def spread(mask, truth):
 
 
 @pytest.mark.parametrize(
-    ("side", "patch_side"), [(64, 32), (224, 30), (224, 50), (224, 112), (1344, 50), (1344, 300)]
+    ("side", "patch_side"),
+    [(64, 20), (64, 32), (224, 30), (224, 50), (224, 112), (1344, 50), (1344, 300)],
 )
-def test_patches_of_any_scale_are_masked_closely(cleaner, side, patch_side, request):
+def test_patches_of_any_scale_are_masked_closely(cleaner, side, patch_side):
     images, truth = scene(side, patch_side)
     mask = cleaner.locate(images)[0, 0] > 0
     assert mask[truth].float().mean() > 0.9
-    if side == 64:
-        reason = "the shipped weights reach 16 px here; see the model card"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert spread(mask, truth) <= max(12, patch_side / 5)
 
 

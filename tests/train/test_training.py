@@ -7,11 +7,16 @@ from PIL import Image
 from skimage import data
 
 import patchwash as pw
-from patchwash.clean.weights_file import SHIPPED
+from patchwash.clean.learned import KIND
+from patchwash.clean.locator_net import LocatorNet
+from patchwash.clean.weights_file import SHIPPED, load_weights
 from patchwash.data.tensor_file import load_tensors, save_tensors
+from patchwash.threats.pattern import Layered
+from patchwash.train import evaders
+from patchwash.train.evaders import Evaders
 from patchwash.train.inpainter import train_inpainter
 from patchwash.train.locator import split_photos
-from patchwash.train.photos import Photos, find_photos
+from patchwash.train.photos import Photos, find_photos, to_tensor
 from patchwash.train.scenes import Scenes
 
 MODEL = """
@@ -108,6 +113,37 @@ def test_fine_tuning_learns_a_users_own_patch(cli, photos, tmp_path):
         for weights in (None, tmp_path / "own.safetensors")
     )
     assert before < 0.1 and after > 0.8
+
+
+def test_a_round_keeps_only_patches_that_are_hidden_and_louder_than_photos(photos, monkeypatch):
+    class Greenness(torch.nn.Module):
+        def forward(self, images):
+            green = (images[:, 1] - images[:, ::2].amax(1)).mean((1, 2))
+            return torch.stack([100 * green + 15, torch.ones_like(green)], 1)
+
+    monkeypatch.setattr(evaders, "_GROUP", 4)
+    monkeypatch.setattr(evaders, "_MOST_STEPS", 60)
+    monkeypatch.setattr(Evaders, "_pattern", lambda self, side, rng: Layered((side, side), 3))
+    scenes = Scenes(Photos(find_photos([photos]), 200), [([Image.new("RGB", (9, 9), "green")], 1)])
+    net = load_weights(LocatorNet, SHIPPED / "locator.safetensors", KIND)[0]
+    attacker = Evaders([Greenness()], scenes, 0.75)
+    attacker.attack(net, random.Random(1))
+    assert len(scenes.winners) == attacker.history[0].winners > 0
+    for winner in scenes.winners:
+        scene = Image.fromarray(data.coffee()[:128, :128])
+        scene.paste(winner, (30, 30))
+        assert Greenness()(to_tensor([winner]))[0, 0] > 15
+        assert pw.Cleaner().locate(to_tensor([scene]))[0, 0, 30:74, 30:74].mean() < 0.5
+    torch.nn.init.constant_(net.head.bias, 1000)
+    torch.nn.init.constant_(net.near_head.bias, 1000)
+    attacker.attack(net, random.Random(1))
+    assert attacker.history[1].winners == 0
+
+
+def test_rounds_need_a_trained_locator(cli, photos, tmp_path):
+    options = "--rounds", 2, "-o", tmp_path / "own.safetensors"
+    result = cli("train", "locator", "--data", photos, *options)
+    assert result.status == 1 and "trained weights" in result.err
 
 
 def test_a_broken_photo_stops_training_before_it_starts(cli, photos, tmp_path):

@@ -19,6 +19,8 @@ from patchwash.models.hardware import has_fast_bfloat16
 KIND = "locator weights"
 #: A level with a longer short side gets a halved one, so that large patches are seen whole.
 LAST_LEVEL_SIDE = 224
+#: The network sees an image up to this short side doubled, or its patches would be too small.
+ENLARGED_SIDE = 112
 _LOGITS_PER_SENSITIVITY = 10
 # In logits. A rim of patch left behind bleeds into the fill, so the finest outline is generous.
 _FINE_SLACK, _COARSE_SLACK, _NEAR_SLACK = 1.5, -1.0, 2.0
@@ -69,7 +71,12 @@ class LearnedLocator(Locator):
         """For each level, finest first: each cell's logit, and its mean over a small core."""
         finest = True
         while True:
-            yield level_evidence(self._logits(images), finest)
+            if min(images.shape[2:]) <= ENLARGED_SIDE:
+                doubled = functional.interpolate(as_float(images), scale_factor=2, mode="bilinear")
+                logits = functional.avg_pool2d(self._logits(doubled), 2, ceil_mode=True)
+            else:
+                logits = self._logits(images)
+            yield level_evidence(logits, finest)
             if min(images.shape[2:]) <= LAST_LEVEL_SIDE:
                 return
             images, finest = _halved(images), False

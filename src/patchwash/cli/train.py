@@ -95,6 +95,9 @@ def locator(
             min=0, help=f"Patches to make; by default {_POOL}, or {_TUNING_POOL} to fine-tune."
         ),
     ] = None,
+    rounds: Annotated[
+        int, typer.Option(min=0, help="Attacks on the locator itself, whose winners it learns.")
+    ] = 0,
     model: Annotated[
         list[str] | None, typer.Option(help="The classifiers to make them against; repeatable.")
     ] = None,
@@ -113,6 +116,7 @@ def locator(
             output,
             steps=steps or (_TUNING_STEPS if start else _STEPS),
             pool_size=(_TUNING_POOL if start else _POOL) if pool is None else pool,
+            rounds=rounds,
             models=model or _MODELS,
             own_patches=patches,
             start=start,

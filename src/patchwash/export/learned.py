@@ -5,24 +5,23 @@ from onnxscript import BOOL, FLOAT, OnnxFunction, script
 from onnxscript import opset18 as op
 from torch import Tensor
 
-from patchwash.clean.learned import LAST_LEVEL_SIDE, LearnedLocator, level_evidence
+from patchwash.clean.learned import ENLARGED_SIDE, LAST_LEVEL_SIDE, LearnedLocator, level_evidence
 from patchwash.clean.locator_net import CELL
 from patchwash.export.grids import divide_up, enlarge, mask_shape
 from patchwash.export.tracer import Tracer
 
 _NO_SCORE = -1e30  # above the coarsest level; an infinity would interpolate to NaN
+_DOUBLED, _SAME = [1.0, 1.0, 2.0, 2.0], [1.0, 1.0, 1.0, 1.0]
 _ABOVE_STEPS = [1, 1, 2 * CELL, 2 * CELL]
 
 
 def learned_mask(locator: LearnedLocator, tracer: Tracer) -> OnnxFunction:
-    def either_evidence(images: Tensor, finest: Tensor) -> list[Tensor]:
-        logits = locator.net(images)
+    def either_evidence(logits: Tensor, finest: Tensor) -> list[Tensor]:
         pairs = zip(level_evidence(logits, True), level_evidence(logits, False), strict=True)
         return [torch.where(finest, *pair) for pair in pairs]
 
-    evidence = tracer.trace(
-        locator, either_evidence, torch.zeros(2, 3, 150, 211), torch.tensor(True)
-    )
+    net = tracer.trace(locator, locator.net.forward, torch.zeros(2, 3, 150, 211))
+    evidence = tracer.trace(locator, either_evidence, torch.zeros(2, 2, 38, 53), torch.tensor(True))
     sizes = (37, 53), (37, 53), (19, 27)
     level_score = tracer.trace(
         locator, locator.level_score, *(torch.zeros(2, 1, *size) for size in sizes)
@@ -33,10 +32,15 @@ def learned_mask(locator: LearnedLocator, tracer: Tracer) -> OnnxFunction:
         level, all_cells, all_cores = images, op.SequenceEmpty(), op.SequenceEmpty()
         more = op.Cast(1, to=BOOL.dtype)
         while more:
-            cells, core = evidence(level, op.SequenceLength(all_cells) == 0)
+            short_side = op.ReduceMin(op.Shape(level, start=2), keepdims=0)
+            tiny = short_side <= ENLARGED_SIDE
+            logits = net(op.Resize(level, None, op.Where(tiny, _DOUBLED, _SAME), mode="linear"))
+            if tiny:
+                logits = op.AveragePool(logits, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
+            cells, core = evidence(logits, op.SequenceLength(all_cells) == 0)
             all_cells = op.SequenceInsert(all_cells, cells, 0)
             all_cores = op.SequenceInsert(all_cores, core, 0)
-            more = op.ReduceMin(op.Shape(level, start=2), keepdims=0) > LAST_LEVEL_SIDE
+            more = short_side > LAST_LEVEL_SIDE
             if more:
                 level = op.AveragePool(level, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
         score = op.Expand(_NO_SCORE, divide_up(mask_shape(level), _ABOVE_STEPS))

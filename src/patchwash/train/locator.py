@@ -18,8 +18,10 @@ from patchwash.data.patch_file import load_patches
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import to_picture
+from patchwash.models.classifier import Classifier
 from patchwash.models.load import load_classifier
 from patchwash.train.checkpoint import stored_state
+from patchwash.train.evaders import Evaders
 from patchwash.train.locator_fit import fit, new_net
 from patchwash.train.mining import alarm_levels
 from patchwash.train.patch_pool import make_patches, with_shares
@@ -44,6 +46,7 @@ def train_locator(
     *,
     steps: int,
     pool_size: int,
+    rounds: int = 0,
     models: Sequence[str],
     own_patches: Path | None,
     start: Path | None,
@@ -55,6 +58,9 @@ def train_locator(
     Repeating a stopped call resumes it.
     """
     check_at_least(1, steps=steps)
+    check_at_least(0, rounds=rounds)
+    if rounds > steps or (rounds and not start):
+        raise PatchwashError("rounds need trained weights to attack, and a step each at least")
     training, held_out = split_photos(find_photos(data))
     own = [_as_picture(p.colours) for p in load_patches(own_patches)] if own_patches else []
     if not pool_size and not own:
@@ -71,6 +77,7 @@ def train_locator(
         "seed": seed,
     }
     recipe = pool_recipe | {"photos": len(photos), "steps": steps, "start": start and digest(net)}
+    recipe["rounds"] = rounds or None
     recipe["own_patches"] = digest([each.tobytes() for each in own]) if own else None
     stored_state(output, recipe)  # a mistyped resume must not replace the saved pool
     pool_path = output.with_name(f"{output.name}.pool")
@@ -78,15 +85,20 @@ def train_locator(
     pool = _pool(pool_path, pool_recipe, photos, on_progress)
     portraits = find_portraits(load_classifier(models[0]), photos, seed) if pool else {}
 
+    scenes = Scenes(photos, [*with_shares(pool), (own, _OWN_PATCH_SHARE)], portraits)
+    least = earlier.get("threshold", _LEAST_THRESHOLD)
+    evaders = Evaders(_attackable(models), scenes, least) if rounds else None
     checkpoint = fit(
         net,
-        Scenes(photos, [*with_shares(pool), (own, _OWN_PATCH_SHARE)], portraits),
+        scenes,
         output,
         recipe,
         _FINE_TUNING_RATE if start else _LEARNING_RATE,
         lambda step, loss: on_progress(step, steps, f"Training, loss {loss:.2f}"),
+        evaders,
     )
-    info = recipe | calibrate(net, held_out_photos, earlier.get("threshold", _LEAST_THRESHOLD))
+    info = recipe | calibrate(net, held_out_photos, least)
+    info["attacks"] = [each._asdict() for each in evaders.history] if evaders else []
     save_weights(net, output, KIND, info)
     checkpoint.path.unlink(missing_ok=True)
     pool_path.unlink(missing_ok=True)
@@ -113,6 +125,14 @@ def _as_picture(colours: torch.Tensor) -> Image.Image:
     return to_picture(colours).resize((side, side))
 
 
+def _attackable(names: Sequence[str]) -> list[Classifier]:
+    models = [load_classifier(name) for name in names]
+    for model in models:
+        if not model.differentiable:
+            raise PatchwashError(f"{model.name} has no gradients to make patches with")
+    return models
+
+
 def _pool(
     path: Path, recipe: dict[str, Any], photos: Photos, on_progress: Progress
 ) -> list[Image.Image]:
@@ -123,12 +143,8 @@ def _pool(
     count = recipe["pool"]
     if not count:
         return []
-    models = [load_classifier(name) for name in recipe["models"]]
-    for model in models:
-        if not model.differentiable:
-            raise PatchwashError(f"{model.name} has no gradients to make patches with")
     pool = make_patches(
-        models,
+        _attackable(recipe["models"]),
         photos,
         count,
         recipe["seed"],

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from patchwash.clean.locator_net import CELL, LocatorNet
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.train.checkpoint import Checkpoint
+from patchwash.train.evaders import Evaders
 from patchwash.train.mining import mine_hard_negatives
 from patchwash.train.muon import optimizers_for
 from patchwash.train.photos import to_tensor
@@ -35,6 +36,7 @@ def fit(
     recipe: dict[str, Any],
     learning_rate: float,
     on_step: Callable[[int, float], None],
+    evaders: Evaders | None = None,
 ) -> Checkpoint:
     steps = recipe["steps"]
     stem = net.stem[0]
@@ -52,6 +54,8 @@ def fit(
         if step > steps / 20 and step % _MINE_EVERY == 0:
             with fast:
                 mine_hard_negatives(net.eval(), scenes, _MINED_PHOTOS, rng)
+        if evaders and step * recipe["rounds"] % steps < recipe["rounds"]:
+            evaders.attack(net, rng)
         if step % 2 and recent:  # making scenes costs as much as learning from them
             images, masks = (each.flip(3) for each in recent[0])
         else:

@@ -98,11 +98,16 @@ class _ShapedChange(Patches):
         return parameters
 
 
-class _Shout(Goal):
-    """Raise the target's logit alone, as a patch must that has a whole photo to outvote."""
+@dataclass(frozen=True)
+class Shout(Goal):
+    """Raise the label's logit alone, as a patch must that has a whole photo to outvote."""
+
+    any_class: bool = False  #: raise whichever is highest
 
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
-        loss = -outcome.logits[0].gather(1, outcome.labels[:, None])[:, 0]
+        logits = outcome.logits[0]
+        own = logits.gather(1, outcome.labels[:, None])[:, 0]
+        loss = -(logits.logsumexp(1) if self.any_class else own)
         return loss, torch.zeros_like(loss, dtype=torch.bool)
 
 
@@ -138,7 +143,7 @@ def _attack(
         rows = torch.randperm(len(scenes), generator=generator)[:_GROUP]
         return Batch(scenes[rows], targets, targets)
 
-    descent = Descent(victim, threat, _Shout() if look.shouts else Fool(), steps, step_size)
+    descent = Descent(victim, threat, Shout() if look.shouts else Fool(), steps, step_size)
     return descent.in_expectation(start, sample, generator).parameters[:, 0]
 
 

@@ -24,7 +24,7 @@ from patchwash.train.graphics import (
 from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler, subject_of
 
 _SMALLEST, _LARGEST = 12, 130  # patch sides that one level of the locator's pyramid learns
-_PORTRAIT_SHARE, _WHOLE_PHOTO_SHARE = 0.15, 0.15
+_PORTRAIT_SHARE, _WHOLE_PHOTO_SHARE, _WINNER_SHARE = 0.12, 0.15, 0.3
 _SHAPES = {"square": 60, "oblong": 10, "round": 12, "free": 9, "frame": 10}
 _PRINT_SHAPES = {"square": 8, "oblong": 1, "round": 1}
 
@@ -38,10 +38,14 @@ class Scenes:
     portraits: dict[int, list[Image.Image]] = field(default_factory=dict)
     #: Places that the locator wrongly suspects: photo -> (zoom, x, y).
     hard: dict[int, tuple[float, float, float]] = field(default_factory=dict)
+    #: Patches that got past the locator, oldest first.
+    winners: list[Image.Image] = field(default_factory=list)
 
     def make(self, side: int, rng: random.Random) -> tuple[Image.Image, Image.Image]:
         """A scene and its true mask."""
         scene, mask = self._background(side, rng), Image.new("L", (side, side))
+        if self.winners and rng.random() < _WINNER_SHARE:
+            return self._with_winner(scene, mask, rng)
         count = rng.choices((0, 1, 2, 4), (35, 42, 15, 8))[0]
         layers = [True] * count + [False] * rng.choices((0, 1, 2), (65, 28, 7))[0]
         rng.shuffle(layers)
@@ -67,6 +71,19 @@ class Scenes:
             _stick(scene, mask, picture, outline, 255 * hostile, rng)
         return _photograph(scene, rng), mask
 
+    def _with_winner(
+        self, scene: Image.Image, mask: Image.Image, rng: random.Random
+    ) -> tuple[Image.Image, Image.Image]:
+        """Just as it was trained: a camera would undo what hides it, and leave nothing to learn."""
+        count = len(self.winners)
+        patch = self.winners[-1 - int(count * rng.random() ** rng.choice((1, 3)))].convert("RGBA")
+        resampler = rng.choice((Image.Resampling.NEAREST, Image.Resampling.BILINEAR))
+        patch = patch.rotate(rng.choice((0, 20, 20)) * rng.uniform(-1, 1), resampler, True)
+        left, top = (round(rng.random() * (scene.width - each)) for each in patch.size)
+        scene.paste(patch, (left, top), patch)
+        mask.paste(255, (left, top), patch)
+        return scene, mask
+
     def _background(self, side: int, rng: random.Random) -> Image.Image:
         if rng.random() < 0.03:
             drawn = honest_picture(self.photos, (), rng)
@@ -85,6 +102,10 @@ class Scenes:
             crop = random_crop(photo, side, rng, random_zoom(photo, rng))
         if rng.random() < 0.25:
             crop = crop.transpose(rng.choice(list(Image.Transpose)))
+        if rng.random() < 0.25:  # many cameras sharpen far more than these photos were
+            crop = crop.filter(
+                ImageFilter.UnsharpMask(rng.uniform(0.6, 2), rng.randint(40, 160), 0)
+            )
         if rng.random() < 0.6:
             crop = _recolour(crop, rng, rng.uniform(0.7, 1.4), rng.uniform(0.6, 1.7), 0.3)
         return crop
@@ -112,7 +133,9 @@ class Scenes:
         if rng.random() < 0.2:  # a larger or smaller piece of the same grain
             patch = _tiled_to(patch, round(log_uniform(rng, _SMALLEST, 110)))
         if rng.random() < 0.6:
-            patch = _recolour(patch, rng, log_uniform(rng, 0.5, 1.3), rng.uniform(0.6, 1.3), 0.5)
+            faint = variant > 0.32 and 0.65 < scale < 1.5 and rng.random() < 0.3  # its grain stays
+            contrast = rng.uniform(0.25, 0.55) if faint else log_uniform(rng, 0.5, 1.3)
+            patch = _recolour(patch, rng, contrast, rng.uniform(0.6, 1.3), 0.5)
         return patch, min(max(patch.width * scale, _SMALLEST), _LARGEST)
 
 
