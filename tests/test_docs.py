@@ -6,7 +6,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-PAGES = ("cleaners", "attacks", "patches", "certify", "hardening", "flags", "vae", "rendering")
+PAGES = ("cleaners", "attacks", "patches", "certify", "hardening", "flags", "vae")
+PAGES += ("rendering", "guard")
 
 
 @pytest.mark.parametrize("page", [f"{name}.md" for name in PAGES])

@@ -218,7 +218,10 @@ def test_a_crashed_worker_loses_only_its_file(clean, monkeypatch):
 
 
 @needs_fork
-def test_ctrl_c_leaves_no_partial_file(clean, monkeypatch):
+def test_ctrl_c_leaves_no_partial_file(clean, monkeypatch, request):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     Path("in").mkdir()
     for name in "ab":
         write_video(Path(f"in/{name}.mkv"), [True] * 3)

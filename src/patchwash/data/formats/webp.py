@@ -15,6 +15,7 @@ from patchwash.data.frame import TRUNCATED, Frame, check_size
 from patchwash.errors import PatchwashError
 
 _BITSTREAM = (b"ALPH", b"VP8 ", b"VP8L")
+_HAS_ALPHA = 0x10
 _LARGE = 16_000_000  # past this, the encoder's better methods need too much memory
 
 
@@ -55,6 +56,9 @@ class Webp(Picture):
             whole = bytes(6) + self.named[b"VP8X"][4:10]
             pairs = zip(self.animation, streams, strict=True)
             streams = [_chunk(b"ANMF", whole + old[12:15] + b"\2" + new) for old, new in pairs]
+            if frames[0].samples.shape[2] == 4:  # opaque frames may have left the canvas clear
+                flags, rest = self.named[b"VP8X"][0], self.named[b"VP8X"][1:]
+                self.named[b"VP8X"] = bytes([flags | _HAS_ALPHA]) + rest
         if b"VP8X" in self.named:
             before = [_chunk(n, self.named.get(n, b"")) for n in (b"VP8X", b"ICCP", b"ANIM")]
             exif = _chunk(b"EXIF", metadata.scrub_exif(self.named.get(b"EXIF", b"")))
