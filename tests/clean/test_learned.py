@@ -11,6 +11,7 @@ from patchwash.attacks.ready_made import ready_threat
 from patchwash.attacks.spread import spread_patch
 from patchwash.audit.demo import PATCH
 from patchwash.clean import learned
+from patchwash.clean.cleaner import VideoCleaner
 from patchwash.clean.locator_net import CELL, REACH, LocatorNet
 from patchwash.data.patch_file import load_patch, load_patches
 from patchwash.data.pictures import find_pictures, read_rgb
@@ -148,5 +149,5 @@ def test_other_peoples_patches_and_photos(cleaner, shared_data):
 def test_a_large_video_frame_gets_nearly_the_mask_of_a_photo(cleaner):
     images, _ = scene(640, 110)
     pixels = (images[0] * 255).round().byte().permute(1, 2, 0).numpy()
-    exact, quick = (f(pixels.copy()).mask for f in (cleaner.clean_pixels, cleaner.for_video()))
+    exact, quick = (f(pixels.copy()).mask for f in (cleaner.clean_pixels, VideoCleaner(cleaner)))
     assert exact.any() and (exact != quick).sum() < 0.01 * np.count_nonzero(exact)

@@ -121,7 +121,7 @@ def test_a_round_keeps_only_patches_that_are_hidden_and_louder_than_photos(photo
             green = (images[:, 1] - images[:, ::2].amax(1)).mean((1, 2))
             return torch.stack([100 * green + 15, torch.ones_like(green)], 1)
 
-    monkeypatch.setattr(evaders, "_GROUP", 4)
+    monkeypatch.setattr(evaders, "_VIEWS", 1)
     monkeypatch.setattr(evaders, "_MOST_STEPS", 60)
     monkeypatch.setattr(Evaders, "_pattern", lambda self, side, rng: Layered((side, side), 3))
     scenes = Scenes(Photos(find_photos([photos]), 200), [([Image.new("RGB", (9, 9), "green")], 1)])

@@ -1,7 +1,7 @@
 """The cleaner: a locator and a filler."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,9 @@ from patchwash.clean.steady import SteadyMask
 from patchwash.clean.tvr import TVRLocator
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.images import as_float, check_images
+from patchwash.models.hardware import device_of, has_fast_bfloat16
+
+_QUICK_FROM = 200_000  # pixels; a smaller video frame is quick enough in single precision
 
 
 class Cleaner(nn.Module):
@@ -87,22 +90,16 @@ class Cleaner(nn.Module):
         """Clean one camera's RGB frames, each as soon as it comes, with masks that hold steady."""
         if isinstance(frames, Picture) and np.ndim(frames) < 4:
             raise PatchwashError("stream takes a sequence of frames: for one, pass [frame]")
-        clean_pixels = self.for_video()
+        clean_pixels = VideoCleaner(self)
         for frame in frames:
             yield clean_frame(frame, clean_pixels)
-
-    def for_video(self) -> Callable[[np.ndarray], Finding]:
-        """`clean_pixels` for the frames of one camera, in their order."""
-        locator, steady = self.locator.hastened(), SteadyMask()
-        return partial(self.clean_pixels, locate=lambda frame: steady(frame, locator(frame)))
 
     @torch.inference_mode()
     def clean_pixels(
         self, pixels: np.ndarray, locate: Callable[[Tensor], Tensor] | None = None
     ) -> Finding:
         """Clean decoded pixels in place: H x W x 1 or 3, uint8 or uint16. For files of any size."""
-        given = torch.from_numpy(pixels).permute(2, 0, 1)[None]
-        images = given.to(next(self.parameters(), given).device)
+        given, images = _as_tensors(pixels, self)
         mask = (locate or self.locator)(images)
         if mask.dtype == torch.bool:
             finding = describe_mask(mask[0, 0].cpu().numpy().view(np.uint8) * 255)
@@ -122,6 +119,33 @@ class Cleaner(nn.Module):
         elif hit.any():
             cleaned[hit] = self._fill(images[hit], mask[hit])
         return cleaned
+
+
+class VideoCleaner:
+    """`Cleaner.clean_pixels` for the frames of one camera, in their order."""
+
+    def __init__(self, cleaner: Cleaner) -> None:
+        self.exact, self.steady = cleaner, SteadyMask()
+        fast = has_fast_bfloat16(device_of(cleaner))
+        self.quick = copy.deepcopy(cleaner).bfloat16() if fast else cleaner
+
+    @torch.inference_mode()
+    def look(self, pixels: np.ndarray) -> Tensor:
+        """One frame's own mask. Any thread may ask, in any order."""
+        return self._for(pixels).locator(_as_tensors(pixels, self.exact)[1])
+
+    def __call__(self, pixels: np.ndarray, seen: Tensor | None = None) -> Finding:
+        mask = self.look(pixels) if seen is None else seen
+        return self._for(pixels).clean_pixels(pixels, lambda frame: self.steady(frame, mask))
+
+    def _for(self, pixels: np.ndarray) -> Cleaner:
+        return self.quick if pixels[:, :, 0].size > _QUICK_FROM else self.exact
+
+
+def _as_tensors(pixels: np.ndarray, cleaner: Cleaner) -> tuple[Tensor, Tensor]:
+    """A view of the pixels as a batch, and the same on the cleaner's device."""
+    given = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+    return given, given.to(device_of(cleaner))
 
 
 def _as_batch(images: Tensor) -> Tensor:

@@ -7,14 +7,16 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import imagecodecs
 import numpy as np
+import torch
 
-from patchwash.clean.cleaner import Cleaner
+from patchwash.clean.cleaner import Cleaner, VideoCleaner
 from patchwash.clean.outputs import begin, finished_figures, partials_of, publish, writing
 from patchwash.clean.plan import Job
 from patchwash.clean.receipts import hash_of
@@ -130,15 +132,22 @@ def _clean_video(
     from patchwash.data.video import Moment, edit_video
     from patchwash.data.video_writer import MaskWriter
 
-    clean = cleaner.for_video()
+    clean = VideoCleaner(cleaner)
     begin(job, partials)
     with ExitStack() as stack:
         masks = stack.enter_context(closing(MaskWriter(partials[1]))) if job.mask else None
 
         def edit(frame: Frame, moment: Moment) -> None:
-            finding = _clean_frame(frame, clean, report)
+            finding = _clean_frame(frame, partial(clean, seen=moment.seen), report)
             if masks:
                 masks.write(finding.mask, moment.seconds)
             on_progress(moment.progress)
 
-        edit_video(job.source, job.kind, partials[0], edit)
+        def look(frame: Frame) -> torch.Tensor:
+            return clean.look(frame.pixels())
+
+        # Two frames at once keep the cores busier than one frame's many small operations do.
+        threads = torch.get_num_threads()
+        stack.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(max(1, threads // 2))
+        edit_video(job.source, job.kind, partials[0], edit, look, min(2, threads))

@@ -1,6 +1,5 @@
 """The learned locator: one small network, run on an image pyramid."""
 
-import copy
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from patchwash.clean.resurface import enlarge, masked_boxes, pad_cells
 from patchwash.clean.weights_file import SHIPPED, load_weights
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float
-from patchwash.models.hardware import has_fast_bfloat16
 
 KIND = "locator weights"
 #: A level with a longer short side gets a halved one, so that large patches are seen whole.
@@ -27,7 +25,6 @@ _FINE_SLACK, _COARSE_SLACK, _NEAR_SLACK = 1.5, -1.0, 2.0
 _CORE_REACH = 2  # in blocks of 4 x 4 cells
 _TILE = 2048
 _PIXELS_PER_PASS = 500_000
-_QUICK_FROM = 200_000  # pixels; a smaller frame is quick enough in single precision
 
 
 class LearnedLocator(Locator):
@@ -38,7 +35,6 @@ class LearnedLocator(Locator):
     def __init__(self, net: LocatorNet, threshold: float) -> None:
         super().__init__()
         self.net = net.for_inference()
-        self.quick_net: LocatorNet | None = None
         self.register_buffer("threshold", torch.tensor(float(threshold)))
 
     @classmethod
@@ -47,13 +43,6 @@ class LearnedLocator(Locator):
             raise PatchwashError(f"sensitivity must lie in [0, 1], not {sensitivity}")
         net, info = load_weights(LocatorNet, Path(path or SHIPPED / "locator.safetensors"), KIND)
         return cls(net, info["threshold"] - (sensitivity - 0.5) * _LOGITS_PER_SENSITIVITY)
-
-    def hastened(self) -> "LearnedLocator":
-        if not has_fast_bfloat16(self.threshold.device):
-            return self
-        twin = copy.deepcopy(self)
-        twin.quick_net = copy.deepcopy(self.net).bfloat16()
-        return twin
 
     def forward(self, images: Tensor) -> Tensor:
         mask = images.new_zeros((len(images), 1, *images.shape[2:]), dtype=torch.bool)
@@ -109,9 +98,9 @@ class LearnedLocator(Locator):
                     parts.append(logits.narrow(dim, skipped, kept))
                 return torch.cat(parts, dim)
         rgb = as_float(images).expand(-1, 3, -1, -1)
-        net = self.quick_net if self.quick_net and rgb[0, 0].numel() > _QUICK_FROM else self.net
         with torch.autocast(images.device.type, enabled=False):
-            return net(rgb.to(net.head.weight.dtype, memory_format=torch.channels_last)).float()
+            dtype = self.net.head.weight.dtype
+            return self.net(rgb.to(dtype, memory_format=torch.channels_last)).float()
 
 
 def level_evidence(logits: Tensor, finest: bool) -> tuple[Tensor, Tensor]:

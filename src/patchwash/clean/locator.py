@@ -13,7 +13,3 @@ class Locator(nn.Module):
     def score(self, images: Tensor) -> Tensor:
         """The differentiable evidence for the mask, N x 1 x H x W; above 0 is suspect."""
         raise NotImplementedError
-
-    def hastened(self) -> "Locator":
-        """One for video, which may round differently to keep up."""
-        return self

@@ -3,10 +3,12 @@
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import av
 import numpy as np
@@ -39,16 +41,25 @@ _ORIENTATIONS: dict[tuple[int, ...], int] = {
 class Moment(NamedTuple):
     seconds: float  #: when the frame is shown
     progress: float  #: the share of the file that has been read
+    seen: Any  #: what `look` gave for the frame
 
 
 def edit_video(
-    source: Path, kind: str, target: Path, edit: Callable[[Frame, Moment], None]
+    source: Path,
+    kind: str,
+    target: Path,
+    edit: Callable[[Frame, Moment], None],
+    look: Callable[[Frame], Any] = lambda frame: None,
+    lookers: int = 1,
 ) -> None:
-    """Call `edit` once for each frame, in order. If it paints none, the file is copied."""
-    editor = _Editor(edit)
-    with _open(source, kind) as reader:
-        for number, decoded in enumerate(reader.read()):
-            if (edited := editor(decoded, reader.progress())) is not decoded:
+    """Call `edit` once for each frame, in order. If it paints none, the file is copied.
+
+    `look` must change nothing: it runs some frames ahead, in `lookers` other threads.
+    """
+    editor = _Editor(edit, look, lookers)
+    with _open(source, kind) as reader, closing(editor.run(reader.read(), reader)) as pairs:
+        for number, (decoded, edited) in enumerate(pairs):
+            if edited is not decoded:
                 first = number
                 break
         else:
@@ -58,10 +69,12 @@ def edit_video(
         _open(source, kind) as reader,
         closing(VideoWriter(target, kind, reader.stream, decoded)) as writer,
     ):
-        for number, decoded in enumerate(reader.read(writer.copy)):
-            if number >= first:
-                decoded = edited if number == first else editor(decoded, reader.progress())
-            writer.write(decoded)
+        frames = reader.read(writer.copy)
+        for number, decoded in enumerate(islice(frames, first + 1)):
+            writer.write(edited if number == first else decoded)
+        with closing(editor.run(frames, reader)) as pairs:
+            for _, edited in pairs:
+                writer.write(edited)
         writer.finish()
 
 
@@ -124,13 +137,29 @@ class _Reader:
 
 
 class _Editor:
-    """Shows `edit` a frame as RGB, and returns the decoded frame itself unless it was painted."""
+    """Shows `edit` each frame as RGB."""
 
-    def __init__(self, edit: Callable[[Frame, Moment], None]) -> None:
-        self.edit = edit
+    def __init__(
+        self, edit: Callable[[Frame, Moment], None], look: Callable[[Frame], Any], lookers: int
+    ) -> None:
+        self.edit, self.look, self.lookers = edit, look, lookers
         self.to_rgb, self.from_rgb = VideoReformatter(), VideoReformatter()
 
-    def __call__(self, decoded: av.VideoFrame, progress: float) -> av.VideoFrame:
+    def run(
+        self, frames: Iterator[av.VideoFrame], reader: _Reader
+    ) -> Generator[tuple[av.VideoFrame, av.VideoFrame], None, None]:
+        """Each decoded frame with its edited one, which is the same unless it was painted."""
+        with ThreadPoolExecutor(self.lookers) as pool:
+            shown = ((decoded, *self._shown(decoded)) for decoded in frames)
+            begun = ((*each, pool.submit(self.look, each[1])) for each in shown)
+            ahead = deque(islice(begun, self.lookers))
+            while ahead:
+                ahead.extend(islice(begun, 1))
+                decoded, frame, layout, seen = ahead.popleft()
+                self.edit(frame, Moment(decoded.time or 0, reader.progress(), seen.result()))
+                yield decoded, self._stored(decoded, frame, layout)
+
+    def _shown(self, decoded: av.VideoFrame) -> tuple[Frame, str]:
         check_size(decoded.width, decoded.height)
         components = decoded.format.components
         deep, alpha = components[0].bits > 8, any(c.is_alpha for c in components)
@@ -140,15 +169,16 @@ class _Editor:
         samples: Any = np.array(rgb.to_ndarray(), copy=rgb is decoded or None, order="C")
         matrix = display_matrix(decoded) or (1, 0, 0, 0, 1)
         signs = tuple(int(np.sign(matrix[i])) for i in (0, 1, 3, 4))
-        frame = Frame(samples, _ORIENTATIONS.get(signs, 1))
-        self.edit(frame, Moment(decoded.time or 0, progress))
+        return Frame(samples, _ORIENTATIONS.get(signs, 1)), layout
+
+    def _stored(self, decoded: av.VideoFrame, frame: Frame, layout: str) -> av.VideoFrame:
         if frame.painted is None:
             return decoded
-        rgb = av.VideoFrame.from_numpy_buffer(samples, layout)
+        rgb = av.VideoFrame.from_numpy_buffer(cast(Any, frame.samples), layout)
         rgb.colorspace, rgb.color_range = decoded.colorspace, decoded.color_range
         planar = decoded.reformat(format=_PLANAR.get(decoded.format.name))
         edited = self.from_rgb.reformat(rgb, format=planar.format.name, threads=1)
-        if len(planar.planes) == len(components):
+        if len(planar.planes) == len(decoded.format.components):
             _restore_outside(as_stored(frame.painted, frame.orientation), planar, edited)
         edited = edited.reformat(format=decoded.format.name)
         for name in ("pts", "time_base", "duration", "color_primaries", "color_trc"):

@@ -26,9 +26,11 @@ from patchwash.train.scenes import Scenes, random_zoom
 
 _SIDE = 88  # of the crops, on which an attack costs a sixth of what it does at 224 px
 _TO_WHOLE_PHOTO = 0.2  # what is left of a crop's logit when it is averaged over 224 px
-_GROUP, _GROUPS = 16, 4
-_FRESH = 0.15  # the share of rounds that start new patches
-_BURST, _MOST_STEPS = 30, 120
+_GROUP, _GROUPS = 4, 3
+_VIEWS = 4  # of each patch at each step; with one, the gradient is too noisy to beat a hardened net
+_CROPS = 64
+_FRESH = 0.3  # the share of rounds that start new patches
+_BURST, _MOST_STEPS = 60, 240
 _UNNOTICED = 0.2  # the share of a patch that may be masked
 _BEATEN = 0.5  # the share of a group that must win
 
@@ -79,7 +81,7 @@ class Evaders:
     def attack(self, net: LocatorNet, rng: random.Random) -> None:
         """One round against a copy of `net`. Its winners join the scenes."""
         locator = LearnedLocator(net.snapshot(), self.threshold)
-        photos = [self.scenes.photos.pick(rng) for _ in range(4 * _GROUP)]
+        photos = [self.scenes.photos.pick(rng) for _ in range(_CROPS)]
         crops = to_tensor([random_crop(p, _SIDE, rng, random_zoom(p, rng)) for p in photos])
         if fresh := len(self.groups) < 2 or rng.random() < _FRESH:
             self.groups = [*self.groups[1 - _GROUPS :], self._new_group(crops, rng)]
@@ -115,7 +117,7 @@ class Evaders:
     def _pattern(self, side: int, rng: random.Random) -> Pattern:
         """Mostly free pixels, which are the strongest; else any other family of textures."""
         if rng.random() < 0.8:
-            return Layered((side, side), rng.choice((1, 1, 3)))
+            return Layered((side, side), rng.choice((1, 1, 1, 3)))
         looks: list[dict[str, Any]] = [
             {"form": rng.choice(("rca", "tca"))},
             {"form": rng.choice(("wgan", "vae"))},
@@ -136,11 +138,12 @@ def _beat(
     honest = victim.search_logits(crops, "bypass").max()
 
     def sample() -> Batch:
-        return Batch(crops[torch.randperm(len(crops), generator=generator)[:_GROUP]], group.targets)
+        rows = torch.randperm(len(crops), generator=generator)[: _VIEWS * _GROUP]
+        return Batch(crops[rows], group.targets.repeat(_VIEWS))
 
     for steps in range(_BURST, _MOST_STEPS + 1, _BURST):  # noqa: B007
         group.parameters = descent.in_expectation(group.parameters, sample, generator).parameters
-        batch, draws = sample(), threat.draw(_GROUP, generator, crops.device)
+        batch, draws = sample()[:_GROUP], threat.draw(_GROUP, generator, crops.device)
         attacked = threat.apply(group.parameters, batch.images, batch.labels, draws)
         found = (locator(attacked.images) * attacked.mask).sum((1, 2, 3))
         hidden = found < _UNNOTICED * attacked.mask.sum((1, 2, 3))
