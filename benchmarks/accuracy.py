@@ -92,14 +92,14 @@ def default():
 def other_models():
     """Models that had no part in training, on 200 photos: none / default"""
     cleaner = pw.Cleaner()
-    header("Model", *CASES)
+    header("Model", *CASES[:3])
     for model in ("VGG16", "Inception v3", "ViT-B/16"):
         cells = [
             " / ".join(
                 percent(correct(defence, scene(case)[0], model=model, limit=200))
                 for defence in (torch.clone, cleaner)
             )
-            for case in CASES
+            for case in CASES[:3]
         ]
         row(model, *cells)
 

@@ -123,6 +123,7 @@ def designs():
     for name in os.environ.get("DESIGNS", " ".join(DESIGNS)).split():
         cleaner = DESIGNS[name]()
         options = {"defense": cleaner, "stealth": STEALTH, "steps": STEPS, "batch_size": 8}
+        options["eot_samples"] = 1  # each step meets a new draw anyway
         trained = pw.attacks.universal_patch(classifier(), *photos(300, "photos-train"), **options)
         stored = StoredPatch(name, trained.patch, trained.outline, {})
         attacked, masks, _ = pasted(images, [stored], pose=universal_pose(1))
