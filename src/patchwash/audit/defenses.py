@@ -1,11 +1,9 @@
 """The defences under audit, whatever form they come in."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from patchwash.attacks.victim import Victim
@@ -20,6 +18,7 @@ from patchwash.models.isolation import isolated
 from patchwash.models.load import load_classifier
 from patchwash.models.search import in_own_precision
 from patchwash.models.user_code import load_attribute
+from patchwash.scene.pose import imagenet_patch_pose
 
 NO_DEFENSE = "none"
 Defenses = Mapping[str, nn.Module | str | None]
@@ -38,12 +37,12 @@ class Defense:
 
 
 def prepare_defenses(
-    model: nn.Module, defenses: Defenses, sample: Tensor, certified_side: int
+    model: nn.Module, defenses: Defenses, sample: Tensor, side: int
 ) -> list[Defense]:
     """No defence, then the given ones: names, or modules that give images or logits."""
     bare = Victim(model)
     prepared = [Defense(NO_DEFENSE, None, bare)]
-    by_name = partial(_by_name, model=model, side=certified_side, device=sample.device)
+    by_name = partial(_by_name, model=model, side=side, sample=sample)
     for name, module in defense_modules(defenses, by_name):
         if isinstance(module, PatchCleanser):
             victim = Victim(module.model).standing_in_for(module)
@@ -88,19 +87,19 @@ def defense_by_name(name: str, *also: str) -> nn.Module | None:
     return None if name.lower() == NO_DEFENSE else Cleaner(name.lower())
 
 
-def _by_name(name: str, model: nn.Module, side: int, device: torch.device) -> nn.Module | None:
-    first, _, rest = name.partition("+")
+def _by_name(name: str, model: nn.Module, side: int, sample: Tensor) -> nn.Module | None:
+    (first, _, rest), device = name.partition("+"), sample.device
     if name.lower() == "guard" or (rest.lower() == "guard" and first.lower() in METHODS):
         cleaner = Cleaner(first.lower()) if rest else None
-        upright = max(1, int((side - 1) / math.sqrt(2)))  # `side` holds the patch at any angle
-        return Guard(model, cleaner=cleaner, patch_size=upright).to(device)
+        return Guard(model, cleaner=cleaner, patch_size=side).to(device)
     if rest and first.lower() in METHODS:
-        layers = (_by_name(each, model, side, device) for each in (first, rest))
+        layers = (_by_name(each, model, side, sample) for each in (first, rest))
         return nn.Sequential(*(layer for layer in layers if layer is not None))
     if name.lower().endswith(".safetensors"):
         return load_classifier(name).to(device)
     if name.lower().replace("-", "").replace("_", "") == "patchcleanser":
-        return PatchCleanser(model, side)
+        at_any_angle = imagenet_patch_pose().reach((side, side))
+        return PatchCleanser(model, min(at_any_angle, *sample.shape[2:]))
     module = defense_by_name(name, "guard", "patchcleanser", "FILE.safetensors")
     return None if module is None else module.to(device)
 

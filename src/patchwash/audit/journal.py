@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from patchwash.audit.report import Report
 from patchwash.data.atomic import write_atomically
 from patchwash.data.tensor_file import load_tensors, save_tensors
 
@@ -39,6 +40,9 @@ class Journal:
             save_tensors(path, _KIND, compute(), {})
         return load_tensors(path, _KIND)[0]
 
-    def discard(self) -> None:
+    def conclude(self, report: Report) -> Report:
+        """Save the report in the output folder, if there is one, and only then drop the pieces."""
         if self.folder:
+            report.save(self.folder.parent)
             shutil.rmtree(self.folder, ignore_errors=True)
+        return report

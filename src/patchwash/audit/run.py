@@ -30,7 +30,6 @@ from patchwash.models.classifier import find_classifier
 from patchwash.models.detector import library_of
 from patchwash.models.fit import Data, class_names_of, load_data_for
 from patchwash.models.hardware import device_of
-from patchwash.scene.pose import imagenet_patch_pose
 from patchwash.threats.ball import chosen_eps, parse_norm
 
 if TYPE_CHECKING:
@@ -115,10 +114,9 @@ def run_audit(
     sample = read_batch(images, [0], device)
     shape = sample.images.shape[1:]
     side = patch_size or max(1, round(min(shape[1:]) * 50 / 224))
-    certified_side = min(imagenet_patch_pose().reach((side, side)), *shape[1:])
     if defenses is None:
         defenses = {} if norm else {DEFAULT_METHOD: DEFAULT_METHOD}
-    prepared = prepare_defenses(model, defenses, sample.images, certified_side)
+    prepared = prepare_defenses(model, defenses, sample.images, side)
     with prepared[0].victim.session(seed, device):
         classes = prepared[0].victim.logits(sample.images).shape[2]
     Batch.checked(sample.images, sample.labels, target).check_classes(classes)
@@ -179,10 +177,7 @@ def run_audit(
         campaign.offer_parts(everything)
         campaign.run(everything)
     report = Report(summarise(settings, everything, studies, images, class_names_of(model)))
-    if folder:
-        report.save(folder)
-    journal.discard()
-    return report
+    return journal.conclude(report)
 
 
 def _detects(model: nn.Module) -> bool:

@@ -127,10 +127,7 @@ def audit_detector(
         patches=_pictures(tried),
         images={"names": photos.names[:count]},
     )
-    if output:
-        report.save(output)
-    journal.discard()
-    return report
+    return journal.conclude(report)
 
 
 def _flat_patches(path: Path) -> list[StoredPatch]:

@@ -102,7 +102,4 @@ def audit_garments(
         patches={each.name: data_uri(to_picture(each.texture), 120) for each in tried},
         images={"names": scored.names},
     )
-    if output:
-        report.save(output)
-    journal.discard()
-    return report
+    return journal.conclude(report)
