@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -244,6 +245,7 @@ def stopped(clean, monkeypatch, capfd):
     original, cleaned = files._clean_picture, []
 
     def stop(renames):
+        gc.collect()  # freeing a dead ONNX session in the child would wait for its threads
         if not (child := os.fork()):
             left, rename = iter(range(renames - 1, -1, -1)), os.replace
             os.replace = lambda *paths: rename(*paths) if next(left) else os._exit(9)

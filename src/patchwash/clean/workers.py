@@ -1,5 +1,6 @@
 """Run file jobs on several cores, or on Ray. A worker that dies loses one file, not the run."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -162,6 +163,7 @@ def _receive(pool: dict[Any, _Worker], pipe: Any, queue: deque[Job]) -> Report |
 
 
 def _work(pipe: Any, inherited: list[Any], settings: dict[str, Any]) -> None:
+    gc.freeze()  # freeing the parent's garbage may wait for threads that a fork does not have
     for other in inherited:  # held open, they would hide the parent's death
         other.close()
     # The parent answers Ctrl-C. Its signal to stop unwinds the stack, which removes partial files.
