@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from patchwash import __version__
 from patchwash.data.atomic import write_atomically
 from patchwash.errors import PatchwashError
 
-FORMAT_VERSION = 1
+#: What every report begins with.
+STAMP = {"format_version": 1, "patchwash": __version__}
 
 
 def failed_checks(defense: dict[str, Any]) -> list[str]:

@@ -4,11 +4,10 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from patchwash import __version__
 from patchwash.audit.checks import inconclusive_images, run_checks
 from patchwash.audit.intervals import share, student
 from patchwash.audit.records import Record
-from patchwash.audit.report import FORMAT_VERSION
+from patchwash.audit.report import STAMP
 from patchwash.audit.trials import Trial, Trials
 from patchwash.audit.verdict import judge
 from patchwash.data.labelled import LabelledImages
@@ -32,8 +31,7 @@ def summarise(
         defenses[trials.defense.name] = summary
     count = settings["images"]
     return {
-        "format_version": FORMAT_VERSION,
-        "patchwash": __version__,
+        **STAMP,
         "settings": settings,
         "verdict": judge(settings, defenses) + [s["finding"] for s in studies.values()],
         "defenses": defenses,

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from patchwash import __version__
 from patchwash.attacks.crops import SMALLEST
 from patchwash.attacks.detector_patches import THRESHOLD, Plan
 from patchwash.attacks.garments import is_garment
@@ -27,7 +26,7 @@ from patchwash.audit.journal import Journal
 from patchwash.audit.parts import OnPrepared
 from patchwash.audit.presets import DETECTOR_PRESETS, DetectorPreset
 from patchwash.audit.records import data_uri
-from patchwash.audit.report import FORMAT_VERSION, Report
+from patchwash.audit.report import STAMP, Report
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.data.patch_file import StoredPatch, load_patches
 from patchwash.errors import PatchwashError, check_choice
@@ -118,9 +117,8 @@ def audit_detector(
         "training_images": windows.names,
     }
     report = Report(
-        format_version=FORMAT_VERSION,
+        STAMP,
         kind="detector",
-        patchwash=__version__,
         settings=settings,
         verdict=judge(settings, summaries),
         defenses=summaries,

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from patchwash import __version__
 from patchwash.attacks.detector_patches import THRESHOLD
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.attacks.garment_recall import UNSEEN_POSES
@@ -24,7 +23,7 @@ from patchwash.audit.garments.verdict import judge
 from patchwash.audit.garments.wardrobe import controls, ready_made, trained
 from patchwash.audit.journal import Journal
 from patchwash.audit.records import data_uri
-from patchwash.audit.report import FORMAT_VERSION, Report
+from patchwash.audit.report import STAMP, Report
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.errors import check_at_least
 from patchwash.images import to_picture
@@ -93,9 +92,8 @@ def audit_garments(
         "training_images": training.names,
     }
     report = Report(
-        format_version=FORMAT_VERSION,
+        STAMP,
         kind="garment",
-        patchwash=__version__,
         settings=settings,
         verdict=judge(settings, summaries),
         defenses=summaries,
