@@ -38,6 +38,10 @@ Weights = Annotated[
 FillerWeights = Annotated[
     Path | None, typer.Option(help="The generator's weights, from `train inpainter`.")
 ]
+Device = Annotated[
+    str,
+    typer.Option(help="Where to compute: cpu, cuda, cuda:1, or auto for a GPU if there is one."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing outputs.")]
 Seed = Annotated[int, typer.Option(min=0, callback=_seed, help="Fixes every random choice.")]
 MODEL_HELP = (

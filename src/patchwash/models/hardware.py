@@ -1,9 +1,30 @@
 """Where a model runs, and what that hardware computes quickly."""
 
+import os
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
+
+from patchwash.errors import PatchwashError
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The device that a user named. "auto" is a CUDA GPU if there is one, and else the CPU."""
+    name = name.strip().lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":  # torchrun starts one process for each GPU
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        raise PatchwashError(
+            f"cannot use the device {name!r}: this machine has {', '.join(['cpu', *gpus])}"
+        ) from error
+    return probe.device
 
 
 def device_of(model: nn.Module) -> torch.device:
