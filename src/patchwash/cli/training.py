@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 NET = "small-cnn"
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The .safetensors file to write.")]
+Photos = Annotated[
+    list[Path], typer.Option(help="A folder of photos without patches. Repeat it for several.")
+]
 Start = Annotated[
     str,
     typer.Option(
