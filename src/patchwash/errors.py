@@ -1,6 +1,18 @@
 """The one error that users are meant to read."""
 
+import re
 from collections.abc import Collection
+from importlib.util import find_spec
+
+_EXTRAS = {
+    "heif": ("pillow_heif",),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "ray": ("ray", "pyarrow", "pandas"),
+    "transformers": ("transformers",),
+}
+# PyTorch's RuntimeErrors are known by their words, since the command line starts without it.
+_NO_GPU_MEMORY = re.compile(r"(CUDA|MPS)\b.* out of memory|CU(BLAS|DNN)_\w*ALLOC\w*_FAILED")
+_NO_MEMORY = re.compile(r"DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
 
 
 class PatchwashError(ValueError):
@@ -16,3 +28,17 @@ def check_at_least(least: float, **values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not value >= least:
             raise PatchwashError(f"{name} must be at least {least}, not {value}")
+
+
+def check_extra(extra: str, what: str) -> None:
+    """Call before importing an optional library. `what` names the thing that needs it."""
+    if not all(map(find_spec, _EXTRAS[extra])):
+        raise PatchwashError(f"{what} needs an extra: pip install 'patchwash[{extra}]'")
+
+
+def lack_of_memory(error: BaseException) -> str | None:
+    """A line for the user, if the error means that memory ran out."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if _NO_GPU_MEMORY.search(text):
+        return "out of GPU memory: ask for less at once, or pass --device cpu"
+    return "out of memory" if isinstance(error, MemoryError) or _NO_MEMORY.search(text) else None

@@ -7,7 +7,7 @@ import typer
 
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.cli import options
-from patchwash.errors import PatchwashError
+from patchwash.errors import check_extra
 
 
 def export(
@@ -22,8 +22,10 @@ def export(
 ) -> None:
     """Write the whole cleaner as one ONNX graph, for any batch and image size."""
     options.check_output(output, overwrite)
+    check_extra("onnx", "export")
     from patchwash.clean.cleaner import Cleaner
     from patchwash.data.atomic import write_atomically
+    from patchwash.export.graph import to_onnx
 
     cleaner = Cleaner(
         method,
@@ -33,10 +35,6 @@ def export(
         weights=weights,
         filler_weights=filler_weights,
     )
-    try:
-        from patchwash.export.graph import to_onnx
-    except ModuleNotFoundError as error:
-        raise PatchwashError("export needs an extra: pip install 'patchwash[onnx]'") from error
     content = to_onnx(cleaner).SerializeToString()
     write_atomically(output, content)
     print(f"wrote {output} ({len(content) / 1000:,.0f} kB)")

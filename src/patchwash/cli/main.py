@@ -1,5 +1,6 @@
 """The `patchwash` command."""
 
+import os
 import sys
 import warnings
 from functools import partial
@@ -13,8 +14,8 @@ from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, 
 from patchwash.cli.attack_routes import ROUTES
 from patchwash.cli.attack_table import method_name
 from patchwash.cli.console import print_error, print_note
+from patchwash.cli.failures import failure_of
 from patchwash.cli.pattern_options import with_options
-from patchwash.errors import PatchwashError
 
 _new_app = partial(
     typer.Typer,
@@ -70,7 +71,22 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_note(f"warning: {message}")
-            _run(sys.argv[1:] if arguments is None else arguments)
-    except (PatchwashError, OSError) as error:
-        print_error(str(error))
-        sys.exit(1)
+            try:
+                _run(sys.argv[1:] if arguments is None else arguments)
+            except SystemExit:  # how every command ends
+                sys.stdout.flush()  # results that cannot be delivered are a failure
+                raise
+    except BaseException as error:
+        if not (failure := failure_of(error)):
+            raise
+        print_error(failure.line)
+        _drop_unwritable_output()
+        sys.exit(failure.status)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

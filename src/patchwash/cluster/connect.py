@@ -9,12 +9,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import Any
 from unittest.mock import DEFAULT, patch
 from urllib.parse import urlsplit
 
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, check_extra
 
 LOCAL = "local"
 
@@ -30,8 +29,7 @@ _STORE_BYTES = 256 << 20  # only names and reports pass through it
 
 def check_address(address: str) -> None:
     """Refuse at once what Ray would retry for minutes."""
-    if not all(map(find_spec, ("ray", "pyarrow", "pandas"))):
-        raise PatchwashError("--ray needs an extra: pip install 'patchwash[ray]'")
+    check_extra("ray", "--ray")
     if address == LOCAL:
         return
     try:

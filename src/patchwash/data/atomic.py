@@ -14,6 +14,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, partial, str(partial)):
+            raise OSError(error.errno, error.strerror, str(path)) from error  # the user's name
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from patchwash.data.formats.picture import Picture
 from patchwash.data.kinds import HEAD_BYTES, PICTURES, kind_of_content
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, check_extra, lack_of_memory
 
 PICTURE_ENDINGS = {ending for endings in PICTURES.values() for ending in endings}
 
@@ -26,6 +26,8 @@ def open_picture(data: bytes) -> Picture:
     kind = kind_of_content(data[:HEAD_BYTES])
     if kind not in PICTURES:
         raise PatchwashError("not a supported picture")
+    if kind == "heif":
+        check_extra("heif", "HEIC")
     # Codecs are slow to import, and one is optional, so each loads when its first file comes.
     return getattr(import_module(f"patchwash.data.formats.{kind}"), kind.title())(data)
 
@@ -41,8 +43,8 @@ def read_rgb(path: Path) -> np.ndarray:
 
 def describe_failure(error: Exception) -> str:
     """The cause, in one line, of whatever a damaged file made a decoder raise."""
-    if isinstance(error, MemoryError):
-        return "out of memory"
+    if lack := lack_of_memory(error):
+        return lack
     cause = " ".join(str(getattr(error, "strerror", None) or error).split())
     if isinstance(error, PatchwashError | OSError):
         return cause

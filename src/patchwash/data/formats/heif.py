@@ -4,17 +4,13 @@ from collections.abc import Iterator
 from io import BytesIO
 
 import numpy as np
+import pillow_heif
 
 from patchwash.data.formats import metadata
 from patchwash.data.formats.boxes import check_boxes, find_boxes
 from patchwash.data.formats.picture import Picture
 from patchwash.data.frame import Frame, as_stored, check_size
 from patchwash.errors import PatchwashError
-
-try:
-    import pillow_heif
-except ImportError:
-    raise PatchwashError("HEIC needs an extra: pip install 'patchwash[heif]'") from None
 
 _TILE = 1024  # x265 needs gigabytes for a large picture in one piece
 
