@@ -64,6 +64,7 @@ def render(
     frames: Annotated[
         int | None, typer.Option(min=2, help=f"Of a turntable; by default {_FRAMES}.")
     ] = None,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Draw the built-in figure or your own meshes, as a picture or a turntable."""
@@ -81,10 +82,12 @@ def render(
     options.check_output(output, overwrite)
     from patchwash.data.animation import save_animation
     from patchwash.images import to_picture
+    from patchwash.models.hardware import pick_device
     from patchwash.scene.stage import Scene
 
-    behind = _background(background, width, height)
-    meshes = chosen_meshes(mesh, materials, pose, build, texture, tile)
+    place = pick_device(device)
+    behind = _background(background, width, height).to(place)
+    meshes = [each.to(place) for each in chosen_meshes(mesh, materials, pose, build, texture, tile)]
     scene = Scene(meshes, antialias=4 if width * height <= 2**20 else 2, cache_mb=0)
 
     def draw(angle: float) -> tuple["Image", list[float]]:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from patchwash.data.preprocess import Preprocess
 from patchwash.images import as_float, to_grey
+from patchwash.models.hardware import device_of
 
 
 class Classifier(nn.Module):
@@ -39,8 +40,10 @@ class Classifier(nn.Module):
         self.differentiable = differentiable
         self.normalises = mean is not None
         if mean is not None:
-            self.register_buffer("scale", 1 / torch.tensor(std).view(-1, 1, 1))
-            self.register_buffer("shift", -torch.tensor(mean).view(-1, 1, 1) * self.scale)
+            scale = 1 / torch.tensor(std).view(-1, 1, 1)
+            shift, device = -torch.tensor(mean).view(-1, 1, 1) * scale, device_of(net)
+            self.register_buffer("scale", scale.to(device))
+            self.register_buffer("shift", shift.to(device))
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:

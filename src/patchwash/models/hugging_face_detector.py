@@ -38,7 +38,7 @@ class HuggingFaceDetector(WrappedDetector):
         inputs = self.processor(images * 255, **options)
         pixels = inputs["pixel_values"].to(weight_of(self.net, images).dtype)
         mask = inputs.get("pixel_mask")
-        padding = {} if mask is None or mask.all() else {"pixel_mask": mask}
+        padding = {} if mask is None or mask.all() else {"pixel_mask": mask.to(pixels.device)}
         repair = pixels.requires_grad and self.config.model_type not in _PLAIN
         with TrueGradient() if repair else nullcontext():
             output = self.net(pixel_values=pixels, return_dict=True, **padding)

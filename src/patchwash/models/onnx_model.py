@@ -1,5 +1,6 @@
 """An ONNX file as a black box."""
 
+import copy
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,8 @@ class OnnxNet(nn.Module):
             found = ", ".join(f"{each.type} {each.shape}" for each in inputs)
             raise PatchwashError(f"{path} must take one batch of images, but takes {found}")
         self.session = session
+        # It computes on the CPU, but `device_of` must tell where it was moved.
+        self.register_buffer("place", torch.empty(0, dtype=torch.uint8), persistent=False)
         self.input_name, self.input_type = inputs[0].name, _INPUT_TYPES[inputs[0].type]
         # A classifier may also put out its top label, or features.
         outputs = session.get_outputs()
@@ -62,7 +65,9 @@ class OnnxNet(nn.Module):
         return logits.to(images.device, torch.promote_types(logits.dtype, torch.float32))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return self  # a session cannot be copied, and never changes
+        twin = copy.copy(self)  # a session cannot be copied, and never changes
+        twin._buffers = dict(self._buffers)
+        return twin
 
 
 def load_onnx(path: Path) -> Classifier:

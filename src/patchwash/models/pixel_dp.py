@@ -97,12 +97,12 @@ class PixelDP(nn.Module):
             # keeps the scale that a trained model's next layer expects.
             deviation = self.std * (self._estimate(before) if self.training else self.gain)
         features = torch.cat([before(images)] * draws)
+        noise = torch.empty_like(features, device="cpu")  # so a seed means the same everywhere
         if self.noise == "gaussian":
-            noise = torch.randn_like(features)
+            noise.normal_()
         else:
-            up, down = (torch.empty_like(features).exponential_(math.sqrt(2)) for _ in range(2))
-            noise = up - down
-        logits = logits_of(after(features + deviation * noise))
+            noise.exponential_(math.sqrt(2)).sub_(noise.clone().exponential_(math.sqrt(2)))
+        logits = logits_of(after(features + deviation * noise.to(features.device)))
         if logits.ndim == 1 == len(features):
             logits = logits[None]  # the model squeezed a batch of one away
         if logits.ndim != 2 or logits.shape[1] < 2:

@@ -21,6 +21,7 @@ def reseed(seed: int, device: torch.device) -> None:
     """Unlike `torch.manual_seed`, it leaves other devices alone."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        with torch.cuda.device(device):  # "cuda" alone means the current one
+            torch.cuda.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)

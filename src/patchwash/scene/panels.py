@@ -87,7 +87,8 @@ def plain_texture(
     hem = min(panel.box[1] for panel in panels("shirt"))
     waist = max(panel.box[3] for panel in panels("trousers"))
     shirt_rows = torch.arange(resolution) < round(resolution * (1 - (hem + waist) / 2))
-    rows = torch.where(shirt_rows.to(colours[0].device), colours[0][:, None], colours[1][:, None])
+    device = next((each.device for each in colours if not each.is_cpu), shirt_rows.device)
+    rows = torch.where(shirt_rows.to(device), *(each.to(device)[:, None] for each in colours))
     return rows[:, :, None].repeat(1, 1, resolution)
 
 
@@ -99,8 +100,8 @@ def fill_gaps(textures: Tensor) -> Tensor:
 
 def nearest_marked(marked: Tensor) -> Tensor:
     """For each texel of an H x W mask, the flat index of the nearest that is set."""
-    places = ndimage.distance_transform_edt(~marked.numpy(), None, False, return_indices=True)
-    return torch.from_numpy(np.ravel_multi_index(tuple(places), marked.shape))
+    places = ndimage.distance_transform_edt(~marked.cpu().numpy(), None, False, return_indices=True)
+    return torch.from_numpy(np.ravel_multi_index(tuple(places), marked.shape)).to(marked.device)
 
 
 @lru_cache(4)

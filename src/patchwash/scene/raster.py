@@ -105,7 +105,8 @@ def _runs(firsts: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Every (i, firsts[i] + k) with k below counts[i], about CHUNK at a time."""
     ends = counts.cumsum(0)
     origins = firsts + counts - ends
-    marks = torch.arange(0, int(ends[-1]), CHUNK, device=ends.device)
+    chunk = CHUNK if ends.is_cpu else 64 * CHUNK  # a GPU waits for the CPU between chunks
+    marks = torch.arange(0, int(ends[-1]), chunk, device=ends.device)
     cuts = torch.searchsorted(ends, marks, right=True).unique().tolist()
     for low, high in pairwise([*cuts, len(counts)]):
         first, last = int(ends[low] - counts[low]), int(ends[high - 1])
