@@ -1,5 +1,9 @@
-"""What the commands that train a model on labelled data share."""
+"""What the `train` commands share."""
 
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,9 +11,10 @@ import typer
 
 from patchwash.cli import options
 from patchwash.cli.console import progress_bar
-from patchwash.errors import check_choice
+from patchwash.errors import PatchwashError, check_choice
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
     from patchwash.data.labelled import LabelledImages
@@ -45,6 +50,30 @@ Lipschitz = Annotated[
 def check_output(output: Path, overwrite: bool) -> None:
     check_choice("ending", output.suffix.lower(), (".safetensors",))
     options.check_output(output, overwrite)
+
+
+@contextmanager
+def session(output: Path, overwrite: bool, device: str) -> "Iterator[torch.device]":
+    """A command's whole body. Under torchrun it joins the team, of which only the leader prints."""
+    from patchwash.models.hardware import pick_device
+    from patchwash.train import team
+
+    with team.joined():
+        if team.rank():  # for good, since the leader also reports this process's error
+            sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
+        team.by_leader(lambda: check_output(output, overwrite))
+        if ":" in device and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+            raise PatchwashError(f"processes cannot share {device}: with cuda, each takes its own")
+        yield pick_device(device)
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """A progress bar around the training, in which any error becomes one line."""
+    from patchwash.models.isolation import isolated
+
+    with progress_bar(label, total) as update, isolated("training failed"):
+        yield update
 
 
 def is_new(model: str) -> bool:
