@@ -118,7 +118,8 @@ def test_only_near_ties_go_to_the_real_model(gap, redone):
     run.load(image)
     model.register_forward_hook(lambda _, __, logits: real.append(logits))
     logits = run(PAIRS)
-    assert [logits.equal(found) for found in real] == [True] * redone
+    assert [len(found) for found in real] == [1] * len(PAIRS) * redone
+    assert not redone or logits.equal(torch.cat(real))
 
 
 @pytest.mark.parametrize("patches", [1, 2])

@@ -14,6 +14,8 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
+from patchwash.certify import graph, recording
+
 aten = torch.ops.aten
 
 
@@ -125,6 +127,10 @@ for _factory in [
     _operation = getattr(getattr(aten, _name), _overload or "default")
     _library.impl(_factory, lambda *a, _op=_operation, **k: _run(_op, *a, **k), "PrivateUse1")
 _library.impl("copy_", _copy, "PrivateUse1")
+
+# Certificates refuse devices and tensor types that they do not know.
+graph._VALUES_AT_ONCE["pretend"] = graph._VALUES_AT_ONCE["cuda"]
+recording._PLAIN_TYPES.add(OnPretend)
 
 if __name__ == "__main__":
     from patchwash.cli.main import main

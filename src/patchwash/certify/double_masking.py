@@ -1,72 +1,24 @@
 """PatchCleanser: Xiang, Mahloujifar and Mittal, USENIX Security 2022."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import combinations, islice
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 import torch
 from torch import Tensor, nn
 
-from patchwash.certify.certificate import Certificate, as_labels, check_classes, votes
+from patchwash.certify.certificate import Certificate, as_labels, check_classes
 from patchwash.certify.masks import MaskSet, color_for, mask_grid, paint
-from patchwash.certify.passes import MaskedPasses, agree, run_model
+from patchwash.certify.passes import MaskedPasses, agree
+from patchwash.certify.rounds import Rounds
+from patchwash.certify.running import as_certified, no_gradients, run_model
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import check_images
-from patchwash.models.frozen import frozen
 from patchwash.models.hardware import weight_of
 
 MEAN_COLOR = (0.485, 0.456, 0.406)
 _MASKS_PER_SIDE = {1: 6, 2: 4}
 _MOST_PASSES = 100_000
-
-
-class _Rounds:
-    """Both rounds of masking on the loaded image. No set of masks runs twice."""
-
-    def __init__(self, passes: MaskedPasses, masks: list[MaskSet], batch_size: int) -> None:
-        self._passes, self._masks, self._batch_size = passes, masks, batch_size
-        starts = range(0, len(masks), batch_size)
-        self.logits = torch.cat([passes(masks[at : at + batch_size]) for at in starts])
-        self.votes: list[int] = votes(self.logits).tolist()
-        self._seen = dict(zip(masks, self.votes, strict=True))
-
-    def deciding_mask(self) -> int:
-        """The first dissenter that survives every second mask, or else one of the majority."""
-        majority = max(sorted(set(self.votes)), key=self.votes.count)
-        for first, label in enumerate(self.votes):
-            if label != majority:
-                seconds = self._margins(label).argsort().tolist()
-                if self._all_vote(label, ((first, second) for second in seconds)):
-                    return first
-        return self.votes.index(majority)
-
-    def certifies(self, label: int) -> bool:
-        if set(self.votes) != {label}:
-            return False
-        pairs = torch.combinations(torch.arange(len(self._masks)))
-        order = self._margins(label)[pairs].sum(1).argsort()
-        return self._all_vote(label, pairs[order].tolist())
-
-    def _margins(self, label: int) -> Tensor:
-        """How safe the label is under each mask. The least safe go first, to fail early."""
-        rivals = self.logits.float().cpu().clone()
-        own = rivals[:, label].clone()
-        rivals[:, label] = -torch.inf
-        return own - rivals.amax(1)
-
-    def _all_vote(self, label: int, pairs: Iterable[Sequence[int]]) -> bool:
-        sets = dict.fromkeys(tuple(sorted({*self._masks[a], *self._masks[b]})) for a, b in pairs)
-        if any(self._seen.get(masks, label) != label for masks in sets):
-            return False
-        waiting = (masks for masks in sets if masks not in self._seen)
-        size = 1
-        while batch := list(islice(waiting, size := min(2 * size, self._batch_size))):
-            found = votes(self._passes(batch)).tolist()
-            self._seen.update(zip(batch, found, strict=True))
-            if set(found) != {label}:
-                return False
-        return True
 
 
 class PatchCleanser(nn.Module):
@@ -112,11 +64,11 @@ class PatchCleanser(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """The logits, and the gradient, of the masked pass that decides each prediction."""
         inputs, grid, color, masks = self._prepare(images)
-        with self._own_precision(inputs):
+        with as_certified(self.model, inputs.device):
             if not len(inputs):
                 return self.model(inputs).to(images.device)
             decided, chosen = [], []
-            with _no_gradients():
+            with no_gradients():
                 for rounds in self._rounds(inputs, grid, color, masks):
                     index = rounds.deciding_mask()
                     decided.append(rounds.logits[index])
@@ -135,7 +87,7 @@ class PatchCleanser(nn.Module):
         labels = as_labels(labels, len(images))
         prediction, certified = [], []
         if len(images):
-            with self._own_precision(inputs), _no_gradients():
+            with as_certified(self.model, inputs.device), no_gradients():
                 self._check_fit(inputs[:1].detach(), labels)
                 every = self._rounds(inputs, grid, color, masks)
                 for rounds, label in zip(every, labels.tolist(), strict=True):
@@ -154,31 +106,19 @@ class PatchCleanser(nn.Module):
         masks = list(combinations(range(len(grid)), min(self.patches, len(grid))))
         return inputs, grid.to(inputs.device), color_for(inputs, self.mask_color), masks
 
-    @contextmanager
-    def _own_precision(self, inputs: Tensor) -> Iterator[None]:
-        with frozen(self.model), torch.autocast(inputs.device.type, enabled=False):
-            yield
-
     def _rounds(
         self, inputs: Tensor, grid: Tensor, color: Tensor, masks: list[MaskSet]
-    ) -> Iterator[_Rounds]:
+    ) -> Iterator[Rounds]:
         passes = MaskedPasses(self.model, grid, color, 2 * self.patches)
         for image in inputs.detach():
             passes.load(image)
-            yield _Rounds(passes, masks, self.batch_size)
+            yield Rounds(passes, masks, self.batch_size)
 
     def _check_fit(self, image: Tensor, labels: Tensor) -> None:
         logits, again = (run_model(self.model, image.clone()) for _ in range(2))
         if not agree(logits, again):
             raise PatchwashError("the model is random even in eval mode, so no certificate holds")
         check_classes(labels, logits.shape[1])
-
-
-@contextmanager
-def _no_gradients() -> Iterator[None]:
-    # Inference mode hides the changes in place that sharing features has to notice.
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 def patch_cleanser(

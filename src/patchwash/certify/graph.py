@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from patchwash.certify.operations import Dense, Operation
-from patchwash.certify.passes import run_model
 from patchwash.certify.recording import record
 from patchwash.certify.rounding import Rounding
+from patchwash.certify.running import as_certified, no_gradients, run_model
 from patchwash.errors import PatchwashError, check_choice
-from patchwash.models.frozen import frozen
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
 from patchwash.models.per_class_vae import PerClassVae
@@ -21,6 +20,7 @@ from patchwash.models.pixel_dp import PixelDP
 
 T = TypeVar("T")
 
+# The devices whose arithmetic `Rounding` knows.
 _VALUES_AT_ONCE = {"cpu": 2**19, "cuda": 2**24}
 # The first operation that fails in these would say little about the cause.
 _BEYOND_BOUNDS = {
@@ -60,13 +60,8 @@ class Graph:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The conditions under which a certificate describes the model."""
-        with (
-            frozen(self.model),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(self.device.type, enabled=False),
-        ):
+        """For the model's passes, and for the float64 ones that bound them."""
+        with as_certified(self.model, self.device), no_gradients():
             yield
 
     def check_shape(self, images: Tensor) -> None:

@@ -20,6 +20,7 @@ from patchwash.certify.graph import (
 )
 from patchwash.certify.operations import Affine
 from patchwash.certify.rounding import Rounding
+from patchwash.certify.running import direct_convolutions
 from patchwash.errors import check_at_least
 from patchwash.images import check_images
 
@@ -99,6 +100,7 @@ def read_for(model: nn.Module, images: Tensor, eps: float) -> Graph:
     return Graph(model, images)
 
 
+@direct_convolutions()
 def certify_graph(
     graph: Graph, images: Tensor, labels: Tensor | Sequence[int], eps: float
 ) -> Certificate:
@@ -121,6 +123,7 @@ def ibp(
     return certify_graph(read_for(model, images, eps), images, labels, eps)
 
 
+@direct_convolutions()
 def output_bounds(model: nn.Module, images: Tensor, eps: float = 0.1) -> Bounds:
     """Float64 limits on each logit under such changes, rounding included."""
     graph = read_for(model, images, eps)

@@ -22,6 +22,7 @@ from patchwash.certify.graph import (
 )
 from patchwash.certify.norms import schur_bound, step_norm
 from patchwash.certify.operations import Concatenate, Reshape, Sum
+from patchwash.certify.running import direct_convolutions
 from patchwash.errors import PatchwashError
 from patchwash.images import check_images
 
@@ -55,7 +56,7 @@ class _Point(NamedTuple):
 class _Analysis:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.steps = graph, graph.precise_steps()
-        self.norms = {step: step_norm(step) for step in self.steps}
+        self.norms = dict(zip(self.steps, map(step_norm, graph.precise_steps("cpu")), strict=True))
         self.gains = [1.0]  # of the image, then of each step
         for step in self.steps:
             inputs = torch.tensor([self.gains[at] for at in step.inputs], dtype=torch.float64)
@@ -63,6 +64,7 @@ class _Analysis:
         # How fast a step's rounding error grows with each of its inputs.
         self._growth: dict[Step, list[float]] = {}
 
+    @direct_convolutions()
     def radii(self, images: Tensor) -> tuple[Tensor, Tensor]:
         real = self.graph.logits(images)
         exact = images.detach().to(self.graph.device, torch.float64)

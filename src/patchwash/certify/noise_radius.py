@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from patchwash.certify.certificate import NO_CLASS, Certificate, as_labels, chec
 from patchwash.certify.graph import Graph, Step, walk
 from patchwash.certify.lipschitz_bounds import operator_norm
 from patchwash.certify.operations import Activation, Affine, MaxPool
+from patchwash.certify.running import direct_convolutions
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import check_images
 from patchwash.models.hardware import weight_of
@@ -104,7 +106,9 @@ def tally(noisy: PixelDP, images: Tensor, draws: int) -> tuple[Tensor, Tensor]:
         step = max(1, pass_size(images) // max(1, len(part)))
         count = total = torch.zeros((), dtype=torch.long, device=images.device)
         for done in range(0, draws, step):
-            logits = noisy.sample(part, min(step, draws - done))
+            # After the noise, any arithmetic will do. Before it, TF32 could stretch a change.
+            with direct_convolutions() if noisy.first_layer else nullcontext():
+                logits = noisy.sample(part, min(step, draws - done))
             chosen = votes(logits.flatten(0, 1)).view(logits.shape[:2]) - NO_CLASS
             count = count + functional.one_hot(chosen, logits.shape[2] + 1)[..., 1:].sum(0)
             total = total + logits.softmax(2).nan_to_num(0).sum(0)
@@ -151,10 +155,10 @@ def sensitivity(noisy: PixelDP, shape: Sequence[int]) -> float:
             raise PatchwashError(f"the first layer must be linear, but it runs {step.kind}")
         return step.op.spread(*changes) if isinstance(step.op, Affine) else step.op(*changes)
 
-    graph = Graph(before, shape)
+    steps = Graph(before, shape).precise_steps("cpu")
     with torch.inference_mode(False), torch.enable_grad():
-        ones = torch.ones(1, *shape, dtype=torch.float64, device=graph.device, requires_grad=True)
-        (columns,) = torch.autograd.grad(walk(graph.precise_steps(), ones, spread).sum(), ones)
+        ones = torch.ones(1, *shape, dtype=torch.float64, requires_grad=True)
+        (columns,) = torch.autograd.grad(walk(steps, ones, spread).sum(), ones)
     return float(columns.max()) * _ROUND_UP
 
 

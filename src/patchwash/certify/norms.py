@@ -16,14 +16,14 @@ _VALUES_AT_ONCE = 2**18
 
 
 def step_norm(step: Step) -> float:
-    """1 for sums and concatenations, whose inputs `lipschitz_bounds.combine` joins."""
+    """For a step on the CPU. 1 for sums and concatenations, whose inputs `combine` joins."""
     match op := step.op:
-        case ops.Weighted() if not op.weight.isfinite().all():
+        case ops.Weighted(weight=factors) | ops.Scale(scale=factors) if not _is_finite(factors):
             raise PatchwashError(f"the weights of {step.layer or step.kind} are NaN or infinite")
         case ops.Dense():
             return _largest_singular_value([op.weight[None]])
         case ops.Convolution() if (count := step.input_shape.numel()) <= _LARGEST_EXPLICIT:
-            basis = torch.eye(count).to(op.weight).view(count, *step.input_shape)
+            basis = torch.eye(count).double().view(count, *step.input_shape)
             return _largest_singular_value([op.apply(basis, op.weight).view(1, count, -1)])
         case ops.Convolution():
             return _largest_singular_value(_frequency_responses(op, step))
@@ -38,6 +38,10 @@ def step_norm(step: Step) -> float:
         case ops.Activation():
             return op.slope
     return 1.0
+
+
+def _is_finite(factors: Tensor | float) -> bool:
+    return bool(torch.as_tensor(factors, dtype=torch.float64).isfinite().all())
 
 
 def _most_uses(positions: Tensor) -> int:
@@ -70,7 +74,7 @@ def _frequency_responses(op: ops.Convolution, step: Step) -> Iterator[Tensor]:
         # The kernel is real, so half of one axis mirrors the other half.
         frequencies = torch.arange(period // 2 + 1 if axis else period, dtype=torch.float64)
         waves = (-2j * math.pi / period * frequencies[:, None, None] * (taps // stride)).exp()
-        factors.append((waves * in_phase).to(op.weight.device))
+        factors.append(waves * in_phase)
     rows, columns = factors  # frequency x phase x tap
     kernel = op.weight.to(rows.dtype).flatten(2).flatten(0, 1)
     size = (len(kernel) + kernel.shape[1]) * rows.shape[1] * columns.shape[1]

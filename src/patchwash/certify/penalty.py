@@ -25,7 +25,7 @@ class LipschitzPenalty:
         generator = torch.Generator().manual_seed(0)
         self._fixed: dict[int, float] = {}
         self._directions: dict[int, Tensor] = {}
-        for number, step in enumerate(graph.precise_steps()):
+        for number, step in enumerate(graph.precise_steps("cpu")):
             if isinstance(step.op, Weighted):
                 noise = torch.randn(1, *step.input_shape, generator=generator)
                 self._directions[number] = (noise / noise.norm()).to(graph.device, graph.dtype)

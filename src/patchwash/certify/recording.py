@@ -7,21 +7,18 @@ value that depends on the image is either understood or refused. So no branch de
 
 import inspect
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from patchwash.certify import read_arithmetic, read_layout  # noqa: F401 (they fill READERS)
+from patchwash.certify import read_activations, read_arithmetic, read_layout  # noqa: F401 (READERS)
 from patchwash.certify.calls import READERS, Call, Reading, Unsupported, require
 from patchwash.certify.operations import Gather, Reshape
+from patchwash.certify.watchers import Watchdog, naming
 from patchwash.errors import PatchwashError
 
 _DESCRIPTIONS = {
@@ -31,6 +28,7 @@ _DESCRIPTIONS = {
 }
 # Where these take a tensor for its type or shape alone.
 _TEMPLATES = {Tensor.to: 1, Tensor.type_as: 1, Tensor.view_as: 1, Tensor.new_tensor: 0}
+_PLAIN_TYPES = {Tensor, nn.Parameter}  # a subclass may do anything
 _WRITERS = ("__set__", "__setitem__")
 _ADVICE = {
     **dict.fromkeys(("gelu", "silu", "mish", "hardswish"), "it is not monotone"),
@@ -49,7 +47,7 @@ class _Value:
     aliases: set[int] | None = None
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self, probe: Tensor) -> None:
         super().__init__()
         self.graph = fx.Graph()
@@ -72,7 +70,7 @@ class _Recorder(TorchFunctionMode):
     def node_of(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        require(type(value) in (Tensor, nn.Parameter), f"on a {type(value).__name__}")
+        require(type(value) in _PLAIN_TYPES, f"on a {type(value).__name__}")
         if not (known := self._values.get(id(value))):
             return value
         fresh = known.aliases is None or id(value) in known.aliases
@@ -173,46 +171,11 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-class _Watchdog(TorchDispatchMode):
-    """Sees the kernels themselves, and so the code that bypasses Python."""
-
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it means importing it, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        calling = self._recorder.calling
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            self._recorder.refuse(calling or str(func), "it is random")
-        if calling is None and func is not torch.ops.aten.lift_fresh.default:
-            self._recorder.refuse(f"TorchScript or compiled code ({func})")
-        return func(*args, **kwargs or {})
-
-
-@contextmanager
-def _naming(model: nn.Module, layers: list[str]) -> Iterator[None]:
-    """Keep the name of the running submodule at the end of `layers`."""
-    names = {id(module): name for name, module in model.named_modules()}
-
-    def enter(module: nn.Module, _: Any) -> None:
-        layers.append(names.get(id(module), layers[-1]))
-
-    def leave(*_: Any) -> None:
-        layers.pop()
-
-    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
-        yield
-
-
 def record(model: nn.Module, probe: Tensor) -> fx.Graph:
     """The pass on a batch of two. Nodes without a `shape` in their `meta` are constants."""
-    recorder = _Recorder(probe)
+    recorder = Recorder(probe)
     try:
-        with _naming(model, recorder.layers), _Watchdog(recorder), recorder:
+        with naming(model, recorder.layers), Watchdog(recorder), recorder:
             output = model(probe)
     finally:
         if recorder.refusal:

@@ -1,7 +1,8 @@
 """How far a model's floating-point result can lie from the exact one.
 
 The bounds are those of Higham, "Accuracy and Stability of Numerical Algorithms", chapter 3: they
-hold for any order of summation, with or without fused multiply-adds.
+hold for any order of summation, with or without fused multiply-adds. They do not hold for
+convolution by a transform, which `running.direct_convolutions` rules out.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchwash.certify.operations import Activation, Convolution, Dense, Operation, Weighted
+from patchwash.certify.operations import Activation, Convolution, Operation, Weighted
 
 # Added to every unit of rounding: 2^13 times our own, since bounds are computed in float64.
 _OWN = 2.0**-40
@@ -34,6 +35,11 @@ class Rounding:
         """Below this magnitude, errors stop shrinking with the values."""
         return torch.finfo(self.dtype).tiny + _FLUSHED
 
+    @property
+    def coarsest(self) -> float:
+        """The spacing of the operands in a convolution, which torch may be allowed to shorten."""
+        return max(torch.finfo(self.dtype).eps, self._shortening(convolves=True))
+
     def error(self, op: Operation, *sizes: Tensor) -> Tensor:
         """Each output's largest error, for inputs up to `sizes`. NaN where it may overflow."""
         padded = [size + self.small for size in sizes]
@@ -44,8 +50,8 @@ class Rounding:
     def _share(self, op: Operation) -> float:
         total = op.roundings * (torch.finfo(self.dtype).eps / 2 + _OWN)
         total += op.terms * (self._sum_unit(op) + _OWN)
-        if isinstance(op, Weighted) and self.dtype == torch.float32:
-            total += 2 * _SHORTENED_OPERANDS.get(self._operand_precision(op), 0)
+        if isinstance(op, Weighted):
+            total += 2 * self._shortening(isinstance(op, Convolution))
         if isinstance(op, Activation) and op.kinks is None:
             total += _APPROXIMATION
         return math.expm1(min(total, 700))  # at least the product of every (1 + unit), less 1
@@ -61,18 +67,16 @@ class Rounding:
             or matmul.allow_fp16_accumulation,
             torch.bfloat16: matmul.allow_bf16_reduced_precision_reduction,
         }
-        if isinstance(op, Dense) and narrow.get(self.dtype):
+        if isinstance(op, Weighted) and narrow.get(self.dtype):
             return torch.finfo(self.dtype).eps / 2
         return wide  # tensor cores truncate
 
-    def _operand_precision(self, op: Weighted) -> str:
+    def _shortening(self, convolves: bool) -> float:
+        """Without oneDNN or cuDNN, a convolution is a matrix product."""
+        if self.dtype != torch.float32:
+            return 0
         backends: Any = torch.backends  # its precision settings have no stubs
-        conv, matmul = (
-            (backends.mkldnn.conv, backends.mkldnn.matmul)
-            if self.device.type == "cpu"
-            else (backends.cudnn.conv, backends.cuda.matmul)
-        )
-        # Without oneDNN or cuDNN, a convolution is a matrix product.
-        used = (conv, matmul) if isinstance(op, Convolution) else (matmul,)
-        found = [each.fp32_precision for each in used]
-        return max(found, key=lambda name: _SHORTENED_OPERANDS.get(name, 0))
+        used = [backends.cuda.matmul]
+        if self.device.type == "cpu":
+            used = [backends.mkldnn.matmul, *[backends.mkldnn.conv] * convolves]
+        return max(_SHORTENED_OPERANDS.get(each.fp32_precision, 0) for each in used)

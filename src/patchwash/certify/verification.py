@@ -1,9 +1,10 @@
 """Complete verification of small piecewise linear networks: the job of Reluplex (Katz et al.)."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -37,23 +38,52 @@ class Verification(Certificate):
     """The counter-examples, and the original image where there is none."""
 
 
-class _Verifier:
-    def __init__(self, graph: Graph, eps: float) -> None:
-        self._graph, self._ball = graph, Ball(eps)
+class Verifier:
+    """`exact`, for any number of batches."""
+
+    def __init__(self, graph: Graph, eps: float, timeout: float) -> None:
+        check_at_least(0, timeout=timeout)
+        self._graph, self._ball, self._timeout = graph, Ball(eps), timeout
         self._steps = graph.precise_steps("cpu")
         _check_solvable(graph, self._steps)
         self._matrix_of = cache(matrix_of)
 
-    def breaks(self, tried: Tensor, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, images: Tensor, labels: Tensor | Sequence[int]) -> Verification:
+        first = certify_graph(self._graph, images, labels, self._ball.eps)
+        images, labels = images.detach(), as_labels(labels, len(images)).to(images.device)
+        examples, broken = images.clone(), first.prediction != labels
+        if rows := (~broken & ~first.certified).nonzero()[:, 0].tolist():
+            for row, tried in self._attack(images, labels, rows):
+                found, broken[row] = self._breaks(tried[None], images[row, None], labels[row, None])
+                examples[row] = found[0] if broken[row] else images[row]
+        verdicts: list[Verdict] = []
+        for row in range(len(images)):
+            verdict: Verdict = "counter-example" if broken[row] else "verified"
+            if not broken[row] and not first.certified[row]:
+                verdict, found = self._decide(images[row, None], labels[row, None])
+                examples[row] = found[0]
+            verdicts.append(verdict)
+        certified = first.certified.new_tensor([verdict == "verified" for verdict in verdicts])
+        return Verification(first.prediction, certified, verdicts, examples)
+
+    def _attack(
+        self, images: Tensor, labels: Tensor, rows: list[int]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """The rows that PGD claims to break, with its points. The solver needs no gradient."""
+        some = images[rows].to(self._graph.device)
+        attack = even_if_blind(pgd)(self._graph.model, some, labels[rows], eps=self._ball.eps)
+        return compress(zip(rows, attack.images, strict=True), attack.success.tolist())
+
+    def _breaks(self, tried: Tensor, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The points moved inside the budget, and whether the real model then loses the label."""
         originals = as_float(images)
         inside = self._ball.finish(self._ball.project(tried.to(originals), originals), images)
         inside = inside.to(images.dtype)
         return inside, votes(self._graph.logits(inside)).to(labels.device) != labels
 
-    def decide(self, image: Tensor, label: Tensor, timeout: float) -> tuple[Verdict, Tensor]:
+    def _decide(self, image: Tensor, label: Tensor) -> tuple[Verdict, Tensor]:
         """For a batch of one."""
-        deadline, rounding = time.monotonic() + timeout, self._graph.rounding
+        deadline, rounding = time.monotonic() + self._timeout, self._graph.rounding
         box = input_box(self._graph, image, self._ball.eps)
         try:
             relaxation = Relaxation(self._steps, self._matrix_of, rounding, box, deadline)
@@ -74,7 +104,8 @@ class _Verifier:
                 solution = minimise(relaxation, margin, seconds, gap)
                 if solution.variables is not None:
                     point = relaxation.pixels.center + relaxation.pixels.matrix @ solution.variables
-                    found, broken = self.breaks(torch.tensor(point).view_as(image), image, label)
+                    tried = torch.from_numpy(point).view(image.shape)
+                    found, broken = self._breaks(tried, image, label)
                     if broken:
                         return "counter-example", found
                 if solution.timed_out:
@@ -113,26 +144,4 @@ def exact(
 
     IBP, PGD and linear bounds go first. `timeout` is in seconds, for each image that they leave.
     """
-    check_at_least(0, timeout=timeout)
-    graph = read_for(model, images, eps)
-    verifier = _Verifier(graph, eps)
-    first = certify_graph(graph, images, labels, eps)
-    images, labels = images.detach(), as_labels(labels, len(images)).to(images.device)
-    examples, broken = images.clone(), first.prediction != labels
-    if len(rows := (~broken & ~first.certified).nonzero()[:, 0]):
-        # The solver needs no gradient.
-        attack = even_if_blind(pgd)(model, images[rows].to(graph.device), labels[rows], eps=eps)
-        for row, tried in zip(
-            rows[attack.success.cpu()], attack.images[attack.success], strict=True
-        ):
-            found, broken[row] = verifier.breaks(tried[None], images[row, None], labels[row, None])
-            examples[row] = found[0] if broken[row] else images[row]
-    verdicts: list[Verdict] = []
-    for row in range(len(images)):
-        verdict: Verdict = "counter-example" if broken[row] else "verified"
-        if not broken[row] and not first.certified[row]:
-            verdict, found = verifier.decide(images[row, None], labels[row, None], timeout)
-            examples[row] = found[0]
-        verdicts.append(verdict)
-    certified = first.certified.new_tensor([verdict == "verified" for verdict in verdicts])
-    return Verification(first.prediction, certified, verdicts, examples)
+    return Verifier(read_for(model, images, eps), eps, timeout)(images, labels)
