@@ -29,30 +29,31 @@ def patch_cleanser(
     limit: options.Limit = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Certify against square patches, by double masking."""
-    run = Run(model, data, limit, output, overwrite)
+    run = Run(model, data, limit, output, overwrite, device)
     from patchwash.certify import PatchCleanser
     from patchwash.certify.certificate import votes
 
     classifier = run.classifier
     defense = PatchCleanser(classifier, patch_size, masks_per_side=masks_per_side, patches=patches)
 
-    def method(images: Any, labels: Any) -> dict[str, Any]:
+    def columns(images: Any, labels: Any) -> dict[str, Any]:
         result = defense.certify(images, labels)
-        return {"undefended": votes(classifier(images)), **vars(result)}
+        return {"undefended": votes(run.logits(images)), **vars(result)}
 
-    run.certify(method, _SLOW_BATCH)
-    threat = "one upright square patch" if patches == 1 else "two upright square patches"
-    run.report(
-        "patch-cleanser",
-        "PatchCleanser",
-        f"{threat} of up to {patch_size} px",
+    run.certify(
+        columns,
+        _SLOW_BATCH,
+        method="patch-cleanser",
         patch_size=patch_size,
         patches=patches,
         masks_per_side=defense.masks_per_side,
         mask_color=defense.mask_color,
     )
+    threat = "one upright square patch" if patches == 1 else "two upright square patches"
+    run.report("PatchCleanser", f"{threat} of up to {patch_size} px")
 
 
 @app.command()
@@ -63,14 +64,20 @@ def ibp(
     limit: options.Limit = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Certify against a small change to every pixel, by interval bounds."""
-    run = Run(model, data, limit, output, overwrite)
-    from patchwash import certify
+    run = Run(model, data, limit, output, overwrite, device)
+    from patchwash.certify.graph import Graph
+    from patchwash.certify.intervals import certify_graph
 
-    eps = run.budget(eps, "linf")
-    run.certify(lambda x, labels: vars(certify.ibp(run.classifier, x, labels, eps)), _BATCH)
-    run.report("ibp", "IBP", f"L-infinity {eps:g}", norm="linf", eps=eps)
+    eps, graph = run.budget(eps, "linf"), Graph(run.classifier, run.shape)
+
+    def columns(images: Any, labels: Any) -> dict[str, Any]:
+        return vars(certify_graph(graph, images, labels, eps))
+
+    run.certify(columns, _BATCH, method="ibp", norm="linf", eps=eps)
+    run.report("IBP", f"L-infinity {eps:g}")
 
 
 @app.command()
@@ -82,26 +89,27 @@ def exact(
     limit: options.Limit = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Prove or refute each image's robustness, for a small ReLU network."""
-    run = Run(model, data, limit, output, overwrite)
-    from patchwash import certify
-    from patchwash.certify.verification import Verdict
+    run = Run(model, data, limit, output, overwrite, device)
+    from patchwash.certify.graph import Graph
+    from patchwash.certify.verification import Verdict, Verifier
 
     eps = run.budget(eps, "linf")
+    verify = Verifier(Graph(run.classifier, run.shape), eps, timeout)
 
-    def method(images: Any, labels: Any) -> dict[str, Any]:
-        found = certify.exact(run.classifier, images, labels, eps, timeout=timeout)
+    def columns(images: Any, labels: Any) -> dict[str, Any]:
+        found = verify(images, labels)
         return {
             "prediction": found.prediction,
             "certified": found.certified,
             "verdict": found.verdicts,
         }
 
-    run.certify(method, _SLOW_BATCH)
+    run.certify(columns, _SLOW_BATCH, method="exact", norm="linf", eps=eps, timeout=timeout)
     counts = {name: sum(row["verdict"] == name for row in run.rows) for name in get_args(Verdict)}
-    details = {"norm": "linf", "eps": eps, "timeout": timeout, "verdicts": counts}
-    run.report("exact", "Exact verification", f"L-infinity {eps:g}", **details)
+    run.report("Exact verification", f"L-infinity {eps:g}", verdicts=counts)
     print(", ".join(f"{name}: {count}" for name, count in counts.items()))
 
 
@@ -116,25 +124,23 @@ def lipschitz(
     limit: options.Limit = None,
     output: Output = None,
     overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Bound each layer's Lipschitz constant, and certify an L2 radius for each image."""
-    run = Run(model, data, limit, output, overwrite)
+    run = Run(model, data, limit, output, overwrite, device)
     from patchwash import certify
 
-    eps = run.budget(eps, "l2")
-    bounds: Any = None
+    eps, bounds = run.budget(eps, "l2"), certify.lipschitz(run.classifier, run.shape)
 
-    def method(images: Any, labels: Any) -> dict[str, Any]:
-        nonlocal bounds
-        bounds = bounds or certify.lipschitz(run.classifier, images.shape[1:])
+    def columns(images: Any, labels: Any) -> dict[str, Any]:
         found = bounds.on(images, labels)
         certified = found.radius > eps
         return {"prediction": found.prediction, "certified": certified, "radius": found.radius}
 
-    run.certify(method, _BATCH)
+    run.certify(columns, _BATCH, method="lipschitz", norm="l2", eps=eps)
     layers = [layer._asdict() for layer in bounds.layers]
-    details = {"norm": "l2", "eps": eps, "overall": bounds.overall, "layers": layers}
-    run.report("lipschitz", "Lipschitz bounds", f"L2 {eps:g}", **details, curve=run.curve(eps))
+    findings = {"overall": bounds.overall, "layers": layers, "curve": run.curve(eps)}
+    run.report("Lipschitz bounds", f"L2 {eps:g}", **findings)
     print("", *map(printable, str(bounds).splitlines()), sep="\n")
 
 
@@ -157,9 +163,10 @@ def pixel_dp(
     seed: options.Seed = 0,
     output: Output = None,
     overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Certify a radius for each image, for a model from `train pixel-dp`."""
-    run = Run(model, data, limit, output, overwrite)
+    run = Run(model, data, limit, output, overwrite, device)
     from patchwash import certify
     from patchwash.audit.intervals import share
     from patchwash.certify.noise_radius import as_pixel_dp, parse_order
@@ -170,12 +177,12 @@ def pixel_dp(
     budget = noisy.std if eps is None else eps
     settings: dict[str, Any] = {"norm": f"l{order}", "draws": draws, "confidence": confidence}
 
-    def method(images: Any, labels: Any) -> dict[str, Any]:
+    def columns(images: Any, labels: Any) -> dict[str, Any]:
         # Fresh noise for each batch, or their errors would go together.
         fresh = seed + len(run.rows)
         return vars(certify.pixel_dp(noisy, images, labels, budget, seed=fresh, **settings))
 
-    run.certify(method, _SLOW_BATCH)
     details = {"eps": budget, **settings, "seed": seed, "noise": noisy.settings()}
-    run.report("pixel-dp", "PixelDP", f"L{order} {budget:g}", **details, curve=run.curve(budget))
+    run.certify(columns, _SLOW_BATCH, method="pixel-dp", **details)
+    run.report("PixelDP", f"L{order} {budget:g}", curve=run.curve(budget))
     print(format_share("abstained", share(row["prediction"] < 0 for row in run.rows)))
