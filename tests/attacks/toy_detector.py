@@ -24,7 +24,7 @@ class Toy(Detector):
         logits = 3 - 100 * (dark * inside_rim).sum((2, 3)) / inside.sum((2, 3)).clamp_min(1)
         starts = torch.stack([each.byte().argmax(1) for each in (columns, rows)], 1)
         ends = starts + torch.stack([columns.sum(1), rows.sum(1)], 1)
-        classes = torch.tensor([9.0 if name == "person" else -9.0 for name in self.class_names])
+        classes = grey.new_tensor([9.0 if name == "person" else -9.0 for name in self.class_names])
         scores = logits[..., None] + classes - 9
         boxes = torch.cat([starts, ends], 1)[:, None].float()
         return Candidates(boxes, logits, classes.expand_as(scores), scores)

@@ -18,7 +18,6 @@ from patchwash.data.boxed import BoxedImages
 from patchwash.data.patch_file import save_patch, save_printable
 from patchwash.data.pictures import read_rgb
 from patchwash.errors import PatchwashError
-from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
 from patchwash.threats.on_boxes import OnBoxes
 from patchwash.threats.pattern import Size, with_long_side
@@ -35,7 +34,7 @@ def attack_photos(
     victim, search, size = run.victim, plan.search, run.recipe["size"]
     assert isinstance(victim, DetectorVictim)
     against_defense(plan.goal, victim, search.stealth, search.through)  # refuses before any work
-    device = device_of(victim.models[0])
+    device = victim.device
     with victim.session(run.recipe["seed"], device) as generator:
         with isolated("the detector fails" + " behind this defence" * (victim.defense is not None)):
             victim.detections(torch.full((1, 3, size, size), 0.5, device=device), 0.5)

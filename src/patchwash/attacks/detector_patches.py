@@ -23,7 +23,6 @@ from patchwash.errors import PatchwashError, check_choice
 from patchwash.images import as_float, check_images, round_to_8_bits
 from patchwash.models.detection_metrics import found_again
 from patchwash.models.detector import Detections, Detector
-from patchwash.models.hardware import device_of
 from patchwash.scene.camera import Camera
 from patchwash.scene.tps import ClothWarp
 from patchwash.threats.look import Look
@@ -121,9 +120,7 @@ class Plan:
 
     def train(self, victim: DetectorVictim, shown: Pictures, generator: torch.Generator) -> Trained:
         """Inside a session."""
-        sample = partial(
-            shown.sample, self.search.batch_size, generator, device_of(victim.models[0])
-        )
+        sample = partial(shown.sample, self.search.batch_size, generator, victim.device)
         return train_pattern(
             victim, self.look, self.piece, self.wear, self.goal, self.search, sample, generator
         )
@@ -149,7 +146,7 @@ def detector_patch(
     victim = DetectorVictim(detector, label, plan.search.defense, plan.search.bfloat16)
     for image in images:
         check_images(image[None] if isinstance(image, Tensor) else image)
-    with victim.session(seed, device_of(victim.models[0])) as generator:
+    with victim.session(seed, victim.device) as generator:
         crops = Crops(images, own_boxes(victim, images) if boxes is None else boxes, size)
         trained = plan.train(victim, crops, generator)
         printed = Printed.of(trained.pattern, trained.parameters)
@@ -176,7 +173,7 @@ def detector_patch(
 def own_boxes(victim: DetectorVictim, images: Iterable[Tensor]) -> list[Tensor]:
     """What the first detector finds in the clean photos, to stand in for labels."""
     bare = DetectorVictim(victim.detectors[0], victim.labels[0])
-    device = device_of(victim.models[0])
+    device = victim.device
     boxes = [bare.detections(as_float(i[None]).to(device), THRESHOLD)[0]["boxes"] for i in images]
     if not any(map(len, boxes)):
         raise PatchwashError(f"the detector finds no {victim.class_name!r} in these photos")
@@ -187,7 +184,7 @@ def try_on(
     victim: DetectorVictim, crops: Crops, threat: OnBoxes | None, seed: int
 ) -> Iterator[Tried]:
     """Every crop with a `Printed` pattern, or none. A seed gives all patterns the same poses."""
-    device, generator = device_of(victim.models[0]), torch.Generator().manual_seed(seed)
+    device, generator = victim.device, torch.Generator().manual_seed(seed)
     for first in range(0, len(crops), _CHUNK):
         batch = crops.fixed(range(len(crops))[first : first + _CHUNK], device)
         images, mask = batch.images, torch.zeros_like(batch.images[:, :1])

@@ -24,7 +24,6 @@ from patchwash.attacks.viewpoints import Director, Reported, Viewpoints
 from patchwash.attacks.wearing import Search, shared_out, train_pattern
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.models.detector import Detector
-from patchwash.models.hardware import device_of
 from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.figure import BUILDS, POSES
@@ -96,7 +95,7 @@ def fit(
     if goal.neighbours:
         raise PatchwashError("neighbours does not apply: people in the photos are painted out")
     victim = DetectorVictim(detector, fitting.label, search.defense, search.bfloat16)
-    device, size = device_of(victim.models[0]), picture_size(fitting.size)
+    device, size = victim.device, picture_size(fitting.size)
     views, passes = fitting.test_azimuths * _TEST_REPEATS, search.steps * search.batch_size
     unseen = {"poses": _others(POSES, fitting.poses), "builds": _others(BUILDS, fitting.builds)}
 

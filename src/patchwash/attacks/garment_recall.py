@@ -17,7 +17,6 @@ from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images, round_to_8_bits
 from patchwash.models.detection_metrics import found_again
 from patchwash.models.detector import Detections, Detector
-from patchwash.models.hardware import device_of
 from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import MOST, Backdrops, Photos
 from patchwash.scene.camera import Camera
@@ -101,7 +100,7 @@ def measure_garment(
     check_at_least(1, azimuths=len(angles), distances=len(lengths), repeats=repeats)
     check_at_least(NEAREST, distances=float(lengths.min()))
     check_at_least(0, examples=examples)
-    device, shape = device_of(victim.models[0]), picture_size(size)
+    device, shape = victim.device, picture_size(size)
     conditions = Conditions(printer, camera, warp)
     with victim.session(seed, device) as generator:
         cloth, studio = garment_texture(texture, seed).to(device), Studio(poses, builds, device)

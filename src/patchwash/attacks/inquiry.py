@@ -16,7 +16,8 @@ from patchwash.threats.ball import Norm, size_of
 
 _USE_LABELS = "for labels alone, use the attack boundary"
 _FAIR_TRIAL = 4  # changed images with the same score, before that counts as a constant
-_SAME_SCORE = 1e-5  # relative: sums come out differently in batches of other sizes
+#: Relative: sums come out differently in batches of other sizes, and GPUs convolve in TF32.
+_SAME_ON_CPU, _SAME_ON_GPU = 1e-5, 1e-3
 #: On the boundary itself rounding decides the class, and a random model needs more room still.
 _STRETCHES = (1.001, 1, 1.1, 1.5, 3)
 
@@ -148,7 +149,8 @@ class Inquiry:
     def _watch(self, images: Tensor, margin: Tensor, won: Tensor) -> None:
         """A score that moves only when the class does is no more than a label."""
         first, ties = self.first_margin[self.rows, None], self.ties[self.rows]
-        moved = ((margin - first).abs() > _SAME_SCORE * first.abs()) & ~won
+        same = _SAME_ON_CPU if margin.is_cpu else _SAME_ON_GPU
+        moved = ((margin - first).abs() > same * first.abs()) & ~won
         changed = (images != self.originals[:, None]).flatten(2).any(2)
         ties = (ties + changed.sum(1)).masked_fill_(moved.any(1) | (ties < 0), -1)
         self.ties[self.rows], self._watching = ties, bool((ties >= 0).any())

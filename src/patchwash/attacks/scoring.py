@@ -31,6 +31,6 @@ def score_patches(
         inconclusive=~success & (broken | (found.blind & bool(threat.outline.any()))),
         mask=mask,
         patch=found.parameters.squeeze(1)[0] if shared else found.parameters.squeeze(1),
-        outline=threat.outline,
+        outline=threat.outline.to(images.device),
     )
     return result.checked()

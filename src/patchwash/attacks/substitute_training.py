@@ -100,7 +100,7 @@ def _augment(net: nn.Module, images: Tensor, answers: Tensor) -> Tensor:
         lead = lead_of(answers.clamp_min(0), in_own_precision(net)(images.requires_grad_()))
         (slope,) = torch.autograd.grad(lead.sum(), images)
     # Lengths vary, or an image that is drawn twice would be asked about twice.
-    lengths = -_STEP * (0.5 + torch.rand(len(images), device=images.device))
+    lengths = -_STEP * (0.5 + torch.rand(len(images)).to(images.device))
     return images.detach().addcmul(slope.nan_to_num(0).sign(), per_image(lengths))
 
 

@@ -18,7 +18,6 @@ from patchwash.data.patch_file import save_patch
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import round_to_8_bits, to_grey
 from patchwash.models.classifier import Classifier
-from patchwash.models.hardware import device_of
 from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.camera import Camera
 from patchwash.scene.mesh import Mesh
@@ -86,7 +85,7 @@ def eot_3d(
     check_at_least(1, batch_size=batch_size, resolution=resolution, test_views=test_views)
     check_eps(eps or 1, "linf")
     victim = Victim.of(model, defense)
-    device = device_of(victim.models[0])
+    device = victim.device
     shape = picture_size(_own_size(victim) if size is None else size)
     with victim.session(seed, device) as generator:
         if isinstance(meshes, str | os.PathLike):

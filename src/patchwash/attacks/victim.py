@@ -15,6 +15,7 @@ from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.classifier import Classifier, unsqueezed
 from patchwash.models.frozen import frozen
+from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
 from patchwash.models.random_state import kept_random_state, reseed
 from patchwash.models.search import Forward, in_own_precision, search_copy
@@ -69,6 +70,12 @@ class Victim:
         eot_samples: int | None = None,
     ) -> "Victim":
         return model if isinstance(model, Victim) else cls(model, defense, bfloat16, eot_samples)
+
+    @property
+    def device(self) -> torch.device:
+        """Of the models or, if they hold no tensors, of the defence."""
+        defenses = [] if self.defense is None else [self.defense]
+        return device_of(nn.ModuleList([*self.models, *defenses]))
 
     @property
     def samples(self) -> int:
