@@ -20,9 +20,9 @@ def make_video(path, codec="libx264", times=EVEN, sound="aac", pix_fmt="yuv420p"
     with av.open(path, "w", options=options) as container:
         container.metadata["title"] = "Kept"
         video = container.add_stream(codec, 25)
-        video.width, video.height, video.pix_fmt = 128, 96, pix_fmt
+        video.cctx.width, video.cctx.height, video.cctx.pix_fmt = 128, 96, pix_fmt
         if times is not EVEN:
-            video.codec_context.time_base = Fraction(1, 1000)
+            video.cctx.time_base = Fraction(1, 1000)
         if prepare:
             prepare(video)
         audio = container.add_stream(sound, 48000, layout="mono") if sound else None
@@ -64,8 +64,8 @@ def decode(path):
 def describe(path):
     with av.open(path) as container:
         video = container.streams.video[0]
-        facts = [container.format.name, container.metadata.get("title"), video.pix_fmt]
-        facts += [video.codec_context.codec.canonical_name, video.sample_aspect_ratio]
+        facts = [container.format.name, container.metadata.get("title"), video.cctx.pix_fmt]
+        facts += [video.cctx.codec.canonical_name, video.sample_aspect_ratio]
         packets = [p for p in container.demux() if p.size and p.stream is not video]
         return facts + [(p.pts * p.time_base, bytes(p)) for p in packets]
 
@@ -120,7 +120,7 @@ def test_untouched_samples_skip_the_trip_through_rgb(tmp_path, pix_fmt):
 def test_rotation_aspect_colour_and_length_stay(tmp_path):
     def prepare(video):
         video.set_display_rotation(-90)
-        context = video.codec_context
+        context = video.cctx
         context.sample_aspect_ratio = Fraction(4, 3)
         context.colorspace = context.color_primaries = context.color_trc = 1
         context.color_range = 2
@@ -139,7 +139,7 @@ def test_rotation_aspect_colour_and_length_stay(tmp_path):
 @pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])
 def test_interlaced_video_stays_interlaced(tmp_path, codec):
     def prepare(video):
-        video.options = {"flags": "+ildct+ilme"}
+        video.cctx.options = {"flags": "+ildct+ilme"}
 
     source = make_video(tmp_path / "a.ts", codec, sound=None, prepare=prepare)
     frames = decode(paint(source)[0])

@@ -23,7 +23,10 @@ def save_weights(net: nn.Module, path: Path, kind: str, info: dict[str, Any]) ->
 
 def load_weights(build: Callable[[], Net], path: Path, kind: str) -> tuple[Net, dict[str, Any]]:
     weights, info = load_tensors(path, kind)
-    if not all(tensor.isfinite().all() for tensor in weights.values()):
+    # A locator with a NaN anywhere finds nothing, which would pass for a clean picture.
+    spreads = [each.sqrt() for name, each in weights.items() if name.endswith("running_var")]
+    threshold = torch.tensor(float(info.get("threshold", 0)))
+    if not all(each.isfinite().all() for each in (*weights.values(), *spreads, threshold)):
         raise PatchwashError(f"the weights in {path} hold NaN or infinite values")
     with torch.random.fork_rng([]):  # the random start must not advance the user's random state
         net = build()

@@ -30,12 +30,12 @@ def _save_video(path: Path, kind: str, frames: Iterator[Image.Image], rate: int)
     name, options = ENCODERS["vp9" if kind == "webm" else "h264"]
     with av.open(f"file:{path}", "w", format=kind) as container:
         stream: Any = container.add_stream(name, rate, dict(options))
-        stream.codec_context.colorspace = _BT601
+        stream.cctx.colorspace = _BT601
         for number, frame in enumerate(frames):
             even = ImageOps.fit(
                 frame, (frame.width + frame.width % 2, frame.height + frame.height % 2)
             )
             if number == 0:  # halved colour planes need even sides
-                stream.width, stream.height = even.size
+                stream.cctx.width, stream.cctx.height = even.size
             container.mux(stream.encode(av.VideoFrame.from_image(even)))
         container.mux(stream.encode(None))

@@ -20,7 +20,8 @@ def digest(*parts: Any) -> str:
             ]
             part = digest(settings, *part.state_dict().values())
         if isinstance(part, Tensor):
-            state.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            flat = part.detach().cpu().contiguous()  # one element may still have any stride
+            state.update(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data)
         else:
             state.update(repr(part).encode())
     return state.hexdigest()[:32]

@@ -11,11 +11,9 @@ TRUNCATED = "the file is truncated"
 _BAND = 128  # rows converted at a time, which bounds the temporaries
 
 
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise PatchwashError(
-            f"{width} x {height} is past the limit of {MAX_PIXELS // 10**6} megapixels"
-        )
+def check_size(width: int, height: int, limit: int = MAX_PIXELS) -> None:
+    if width * height > limit:
+        raise PatchwashError(f"{width} x {height} is past the limit of {limit // 10**6} megapixels")
 
 
 def upright(stored: np.ndarray, orientation: int) -> np.ndarray:

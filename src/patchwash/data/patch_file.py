@@ -13,8 +13,9 @@ from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from patchwash.data.atomic import atomic_path
-from patchwash.data.pictures import find_pictures, read_rgb
+from patchwash.data.atomic import atomic_path, write_atomically
+from patchwash.data.pictures import describe_failure, find_pictures, read_rgb
+from patchwash.data.stamp import damaged, parse_stamp
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float, to_picture
 
@@ -47,12 +48,18 @@ def load_patch(path: Path) -> StoredPatch:
     colours = as_float(torch.from_numpy(np.ascontiguousarray(read_rgb(path))).permute(2, 0, 1))
     outline, named = torch.ones(colours.shape[1:]), re.match(r"(\d+)_[^\W\d]", path.stem)
     recipe = {"target": int(named[1])} if named else {}
-    with Image.open(path) as picture:
-        if picture.has_transparency_data:
-            alpha = ImageOps.exif_transpose(picture).convert("RGBA").getchannel("A")
-            outline = torch.from_numpy(np.array(alpha)) / 255
-        if "patchwash" in picture.info:
-            recipe = _parse_recipe(picture.info["patchwash"], path)
+    try:
+        with Image.open(path) as picture:
+            stamp = picture.info.get("patchwash")
+            if picture.has_transparency_data:
+                alpha = ImageOps.exif_transpose(picture).convert("RGBA").getchannel("A")
+                outline = torch.from_numpy(np.array(alpha)) / 255
+    except Exception as error:  # each decoder has errors of its own
+        raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
+    if stamp is not None:
+        recipe = parse_stamp(stamp, path, FORMAT_VERSION)
+    if not isinstance(recipe.get("target"), int | None):
+        raise damaged(path)
     if not outline.any():
         raise PatchwashError(f"{path} is wholly transparent")
     return StoredPatch(path.stem, colours, outline, recipe)
@@ -87,8 +94,7 @@ def save_printable(path: Path, patches: Tensor, outline: Tensor, size_mm: float)
             note = f"{width:g} x {height:g} mm. Print at 100%, not fitted to the page."
             page.text(left, bottom / 2, note, size=8)
             pages.savefig(page)
-    with atomic_path(path) as partial:
-        partial.write_bytes(file.getvalue())
+    write_atomically(path, file.getvalue())
 
 
 def _with_outline(colours: Tensor, outline: Tensor) -> Image.Image:
@@ -96,13 +102,3 @@ def _with_outline(colours: Tensor, outline: Tensor) -> Image.Image:
     if not outline.eq(1).all():
         picture.putalpha(to_picture(outline[None]))
     return picture
-
-
-def _parse_recipe(text: str, path: Path) -> dict[str, Any]:
-    try:
-        recipe = json.loads(text)
-        if recipe["format_version"] > FORMAT_VERSION:
-            raise PatchwashError(f"{path} was written by a later patchwash: upgrade to open it")
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
-        raise PatchwashError(f"the recipe inside {path} is damaged") from error
-    return recipe

@@ -46,6 +46,7 @@ def _read_header(path: Path) -> tuple[int, int, int]:
     if kind == "tiff":
         page = picture.pages[0]
         return page.imagewidth, page.imagelength, int(page.tags.valueof(274, 1))
+    if kind == "png":
+        return picture.width, picture.height, picture.orientation
     with Image.open(path) as image:
-        exif = picture.named.get(b"eXIf") if kind == "png" else image.info.get("exif")
-        return *image.size, read_orientation(exif, image.info.get("xmp"))
+        return *image.size, read_orientation(image.info.get("exif"), image.info.get("xmp"))

@@ -1,5 +1,6 @@
 """Find picture files, and read them as a model should see them."""
 
+import logging
 import os
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,10 @@ from patchwash.data.kinds import HEAD_BYTES, PICTURES, kind_of_content
 from patchwash.errors import PatchwashError, check_extra, lack_of_memory
 
 PICTURE_ENDINGS = {ending for endings in PICTURES.values() for ending in endings}
+
+# Decoders' remarks on odd files name no file, and what matters comes back as an error.
+for _decoder in ("imagecodecs", "tifffile"):
+    logging.getLogger(_decoder).addHandler(logging.NullHandler())
 
 
 def find_pictures(folder: Path) -> list[Path]:

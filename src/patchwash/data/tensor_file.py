@@ -9,26 +9,39 @@ from safetensors.torch import save
 from torch import Tensor
 
 from patchwash.data.atomic import write_atomically
+from patchwash.data.digest import digest
+from patchwash.data.stamp import damaged, parse_stamp
 from patchwash.errors import PatchwashError
 
 FORMAT_VERSION = 1
 
 
 def save_tensors(path: Path, kind: str, tensors: dict[str, Tensor], info: dict[str, Any]) -> None:
-    header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, "info": info})
     packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, save(packed, {"patchwash": header}))
+    stamp = {"kind": kind, "format_version": FORMAT_VERSION, "info": json.loads(json.dumps(info))}
+    stamp["checksum"] = _checksum(packed, stamp["info"])
+    write_atomically(path, save(packed, {"patchwash": json.dumps(stamp)}))
 
 
 def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {}).get("patchwash", "{}"))
+            text = (file.metadata() or {}).get("patchwash")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError, json.JSONDecodeError) as error:
+    except (OSError, SafetensorError) as error:
         raise PatchwashError(f"cannot read {kind} from {path}: {error}") from error
-    if header.get("kind") != kind:
-        raise PatchwashError(f"{path} holds {header.get('kind', 'other tensors')}, not {kind}")
-    if header["format_version"] > FORMAT_VERSION:
-        raise PatchwashError(f"{path} was written by a later patchwash: upgrade to open it")
-    return tensors, header["info"]
+    stamp = parse_stamp(text, path, FORMAT_VERSION) if text else {}
+    if stamp.get("kind") != kind:
+        raise PatchwashError(f"{path} holds {stamp.get('kind', 'other tensors')}, not {kind}")
+    if not isinstance(info := stamp.get("info"), dict):
+        raise damaged(path)
+    # Any bytes are valid numbers, so nothing else would show that some have changed.
+    if "checksum" in stamp and stamp["checksum"] != _checksum(tensors, info):
+        raise damaged(path)
+    return tensors, info
+
+
+def _checksum(tensors: dict[str, Tensor], info: dict[str, Any]) -> str:
+    names = sorted(tensors)
+    layout = [(name, str(tensors[name].dtype), *tensors[name].shape) for name in names]
+    return digest(json.dumps([info, layout]), *(tensors[name] for name in names))

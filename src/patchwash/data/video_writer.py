@@ -63,7 +63,7 @@ class VideoWriter:
 
     def _add_copy(self, old: Any) -> Any:
         new = self.container.add_stream_from_template(old)
-        context = new.codec_context
+        context = new.cctx
         if self.kind == "avi" and context and context.codec.canonical_name in _FRAMED_SOUND:
             # Given a block size, the muxer times sound by its bytes and not by its packets.
             context.options = {"block_align": "0"}
@@ -72,7 +72,7 @@ class VideoWriter:
 
     def _add_video(self, first: av.VideoFrame) -> Any:
         old = self.original
-        codec = old.codec_context.codec.canonical_name
+        codec = old.cctx.codec.canonical_name
         name, options = ENCODERS.get(codec, (codec, _FIXED_QUANTISER))
         try:
             av.Codec(name, "w")
@@ -83,14 +83,14 @@ class VideoWriter:
         if name == "libx264" and first.format.is_rgb:
             name = "libx264rgb"
         elif name == "prores":
-            options = {"profile": _PRORES_PROFILES.get(old.codec_tag, "3")}
+            options = {"profile": _PRORES_PROFILES.get(old.cctx.codec_tag, "3")}
         if self.kind == "avi":  # it cannot say that frames are stored out of order
             options = options | {"bf": "0"}
         if first.interlaced_frame and name in ("libx264", "mpeg2video"):
             options = options | {"flags": "+ildct+ilme"}
         rate = old.guessed_rate or Fraction(25)
         new: Any = self.container.add_stream(name, rate, dict(options))
-        context = new.codec_context
+        context = new.cctx
         context.width, context.height = first.width, first.height
         context.pix_fmt = "bgr0" if name == "libx264rgb" else first.format.name
         if (formats := context.codec.video_formats) and context.pix_fmt not in (
@@ -105,11 +105,11 @@ class VideoWriter:
         self.tick, self.scale = context.time_base, old.time_base / context.time_base
         for field in ("color_range", "colorspace", "color_primaries", "color_trc"):
             setattr(context, field, getattr(first, field))
-        context.field_order = old.codec_context.field_order
+        context.field_order = old.cctx.field_order
         if old.sample_aspect_ratio:
             context.sample_aspect_ratio = old.sample_aspect_ratio
-        if old.codec_tag == "hvc1":  # Apple's players take no other tag
-            context.codec_tag = old.codec_tag
+        if old.cctx.codec_tag == "hvc1":  # Apple's players take no other tag
+            context.codec_tag = old.cctx.codec_tag
         context.thread_type = "AUTO"
         new.set_display_matrix(display_matrix(first))
         return new
@@ -161,8 +161,8 @@ class MaskWriter:
     def write(self, mask: np.ndarray, seconds: float) -> None:
         if self.stream is None:
             self.stream = self.container.add_stream("ffv1")
-            self.stream.height, self.stream.width = mask.shape
-            self.stream.pix_fmt, self.stream.codec_context.time_base = "gray", Fraction(1, 1000)
+            self.stream.cctx.height, self.stream.cctx.width = mask.shape
+            self.stream.cctx.pix_fmt, self.stream.cctx.time_base = "gray", Fraction(1, 1000)
         frame = av.VideoFrame.from_ndarray(mask, "gray")
         frame.pts = self.last = max(round(seconds * 1000), self.last + 1)
         self.container.mux(self.stream.encode(frame))

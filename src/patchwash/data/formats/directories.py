@@ -40,14 +40,17 @@ class Layout:
         (count,) = self.count.unpack_from(data, start)
         start += self.count.size
         end = start + min(count, (len(data) - start) // self.entry.size) * self.entry.size
-        directory = {}
-        for tag, type, count, field in self.entry.iter_unpack(data[start:end]):
+        entries = {tag: rest for tag, *rest in self.entry.iter_unpack(data[start:end])}
+        directory, room = {}, 2 * len(data)  # values may overlap, but not to fill the memory
+        for tag, (type, count, field) in entries.items():
             size, (offset,) = _TYPE_BYTES.get(type, 0) * count, self.offset.unpack(field)
             if tag in nested:
                 directory[tag] = Entry(type, self.read(data, offset, nested - {tag}))
             elif size and size <= len(field):
                 directory[tag] = Entry(type, field[:size])
             elif size and offset + size <= len(data):
+                if (room := room - size) < 0:
+                    raise PatchwashError("its tags are damaged")
                 directory[tag] = Entry(type, data[offset : offset + size])
         return directory
 

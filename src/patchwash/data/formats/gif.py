@@ -17,7 +17,7 @@ _KEPT = (b"NETSCAPE2.0", b"ICCRGBG1012", b"XMP DataXMP")
 
 class Gif(Picture):
     def __init__(self, data: bytes) -> None:
-        self.extensions = b""
+        self.extensions = bytearray()
         try:
             check_size(*struct.unpack_from("<HH", data, 6))
             start = 13 + _table_bytes(data[10])

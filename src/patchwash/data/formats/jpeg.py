@@ -13,6 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 
 from patchwash.data.formats import metadata
 from patchwash.data.formats.directories import Layout
+from patchwash.data.formats.jpeg_damage import has_hole, warning_means_loss
 from patchwash.data.formats.picture import Picture, save, to_pillow
 from patchwash.data.frame import TRUNCATED, Frame, check_size
 from patchwash.errors import PatchwashError
@@ -22,11 +23,8 @@ _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _PHOTOSHOP = b"Photoshop 3.0\0"
 _AUXILIARY = re.compile(rb"hdrgm:|AuxiliaryImageType|iso:ts:21496")  # gain maps, depth, mattes
 _START_OF_FRAME = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-
 _PAYLOADS = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # segments that the decoder has no use for
-# libjpeg's warnings that pixels are lost, and the one that cameras' padding also causes.
-_LOSS = re.compile(r"(?i)premature end|bad (huffman|arithmetic) code|instead of RST")
-_SPARE = re.compile(r"(\d+) extraneous bytes")
+_MOST_SCANS = 500  # each is a pass over the whole picture, for a few bytes of the file
 
 
 class Jpeg(Picture):
@@ -38,13 +36,15 @@ class Jpeg(Picture):
             layout = Layout(index)
             entries = layout.read(index).get(0xB002, (7, b""))[1]
             assert isinstance(entries, bytes)
-            base = data.index(b"MPF\0" + index) + 4
+            base, unread = data.index(b"MPF\0" + index) + 4, len(data)
             for kind, _, offset in struct.iter_unpack(layout.order + "III4x", entries):
                 if offset == 0:
                     self.attributes[0] = kind & 0x20FFFFFF
                 # Editors often drop the further pictures and leave their index behind.
                 elif kind >> 16 & 0xFF != 1 and data.startswith(b"\xff\xd8", base + offset):
                     stream = _Stream(data, base + offset)
+                    if (unread := unread - len(stream.data)) < 0:
+                        raise PatchwashError("the JPEG's index lists the same picture many times")
                     if not any(_AUXILIARY.search(body) for _, body in stream.segments):
                         self.streams.append(stream)
                         self.attributes.append(kind & 0x20FFFFFF)
@@ -91,6 +91,8 @@ class _Stream:
             raise PatchwashError(TRUNCATED)
         if not self.first_scan or not {marker for marker, _ in self.segments} & _START_OF_FRAME:
             raise PatchwashError("the JPEG holds no picture")
+        if sum(marker == 0xDA for marker, _ in self.segments) > _MOST_SCANS:
+            raise PatchwashError(f"the JPEG is past the limit of {_MOST_SCANS} scans")
         if self.depth != 8:
             raise PatchwashError(f"{self.depth}-bit JPEG is not supported")
         self.data = data[start : found.end()]
@@ -116,23 +118,17 @@ class _Stream:
         # Only the first warning is told, so the header goes in without its stray bytes.
         header = takewhile(lambda segment: segment[0] != 0xDA, self.segments)
         needed = [_segment(marker, body) for marker, body in header if marker not in _PAYLOADS]
-        data = b"".join([b"\xff\xd8", *needed, memoryview(self.data)[self.first_scan :]])
+        scans = memoryview(self.data)[self.first_scan :]
+        data = b"".join([b"\xff\xd8", *needed, scans])
+        samples, lost = None, has_hole(self.segments, self.data, self.first_scan)
+        colours = {1: "GRAY", 4: "CMYK"}.get(self.channels, "RGB")
         try:
-            return simplejpeg.decode_jpeg(data, {1: "GRAY", 4: "CMYK"}.get(self.channels, "RGB"))
+            samples = simplejpeg.decode_jpeg(data, colours)
         except ValueError as warning:
-            # Zeros are valid codes. Read as pixels, they fill the picture and leave bytes over.
-            spare = int(found[1]) if (found := _SPARE.search(str(warning))) else 0
-            zeroed = spare > 16 and self.data.find(bytes(256), self.first_scan, -spare) >= 0
-            if zeroed or (spare and self._lacks_scans()) or _LOSS.search(str(warning)):
-                raise PatchwashError("the JPEG's picture data is damaged or truncated") from None
-            return None
-
-    def _lacks_scans(self) -> bool:
-        """Whether the scans stop short of the last bit of each channel's 64 coefficients."""
-        scans = [body for marker, body in self.segments if marker == 0xDA]
-        finished = sum(s[0] * (s[-2] - s[-3] + 1) for s in scans if not s[-1] & 15)
-        progressive = any(marker in (0xC2, 0xCA) for marker, _ in self.segments)
-        return progressive and finished < 64 * self.channels
+            lost |= warning_means_loss(str(warning), self.segments, scans)
+        if lost:
+            raise PatchwashError("the JPEG's picture data is damaged or truncated")
+        return samples
 
     def encode(self, frame: Frame) -> bytes:
         """Everything from the tables on."""

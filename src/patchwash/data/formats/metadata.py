@@ -12,11 +12,10 @@ EXIF_PREFIX = b"Exif\0\0"
 _PREVIEW_TAGS = {513, 514, 330, 37500, 50740, 37724}
 _PREVIEW_RESOURCES = {1033, 1036, 1058, 1059}  # Photoshop's thumbnails and its copies of EXIF
 _XMP_PREVIEWS = re.compile(
-    rb"<((?:xmp|xap):Thumbnails|Container:Directory)\b.*?</\1>"
+    rb"<((?:xmp|xap):Thumbnails|Container:Directory)\b(?:[^<]++|<(?!/?\1\b))*+</\1>"
     rb"""|(?<=[>"'])\s*(?:/9j/|iVBORw0K)[^<"']*"""  # JPEG or PNG as base64
     # These announce a video, a gain map or more XMP, all of which are dropped.
-    rb"""|\s(?:G?Camera:M(?:otionPhoto|icroVideo)|hdrgm:|xmpNote:HasExtendedXMP)\w*="[^"]*\"""",
-    re.DOTALL,
+    rb"""|\s(?:G?Camera:M(?:otionPhoto|icroVideo)|hdrgm:|xmpNote:HasExtendedXMP)\w*="[^"]*\""""
 )
 
 

@@ -31,7 +31,7 @@ _LEVEL = 4  # a few percent larger than zlib's default, in half the time
 
 # libpng says this of every interlaced file, and then reads it correctly.
 logging.getLogger("imagecodecs").addFilter(
-    lambda record: "Interlace handling" not in str(record.msg)
+    lambda record: "Interlace handling" not in record.getMessage()
 )
 
 
@@ -40,7 +40,7 @@ class Png(Picture):
         self.chunks: list[Chunk] = []
         self.controls: list[bytes | None] = []  # None marks a picture outside the animation
         self.streams: list[list[bytes]] = []
-        animated = False
+        animated, room = False, len(data) + _MAX_TEXT
         for name, body in _split(data):
             animated |= name == b"acTL"
             if name == b"IHDR":
@@ -55,10 +55,14 @@ class Png(Picture):
             elif name == b"IDAT" or (name == b"fdAT" and animated):
                 self.streams[-1].append(body if name == b"IDAT" else body[4:])
             elif chunk := _scrub(name, body):
+                if (room := room - len(chunk[1])) < 0:
+                    raise PatchwashError(f"its text unpacks to over {_MAX_TEXT >> 20} MB")
                 self.chunks.append(chunk)
         if not self.streams or data[12:16] != b"IHDR":
             raise PatchwashError("the PNG holds no picture")
         self.named = dict(self.chunks)
+        xmp = b"".join(body for _, body in self.chunks if body.startswith(b"XML:com.adobe.xmp"))
+        self.orientation = metadata.read_orientation(self.named.get(b"eXIf"), xmp)
         # Frames that blend need real alpha, which a palette or a colour key cannot hold.
         self.expanded = animated and b"tRNS" in self.named
 
@@ -84,14 +88,15 @@ class Png(Picture):
         # Read as grey and without tRNS, palette indices and keyed colours come out as stored.
         type = 0 if self.type == 3 and not self.expanded else self.type
         chunks = [(b"IHDR", _HEADER.pack(width, height, self.depth, type, *self.rest))]
-        chunks += [c for c in self.chunks if self.expanded and c[0] in (b"PLTE", b"tRNS")]
+        chunks += [
+            (n, self.named[n]) for n in (b"PLTE", b"tRNS") if self.expanded and n in self.named
+        ]
         chunks += [(b"IDAT", part) for part in stream]
         samples = imagecodecs.png_decode(_join(chunks)).reshape(height, width, -1)
         return samples >> (8 - self.depth) if self.depth < 8 and not self.expanded else samples
 
     def _frame(self, samples: np.ndarray) -> Frame:
-        orientation = metadata.read_orientation(self.named.get(b"eXIf"), self._xmp())
-        alpha = self.named.get(b"tRNS", b"")
+        orientation, alpha = self.orientation, self.named.get(b"tRNS", b"")
         if self.expanded:
             return Frame(samples, orientation)
         if self.type == 3:
@@ -101,9 +106,6 @@ class Png(Picture):
             return Frame(samples, orientation, palette=palette)
         key = np.frombuffer(alpha, ">u2") if alpha and self.type in (0, 2) else None
         return Frame(samples, orientation, bits=self.depth, key=key)
-
-    def _xmp(self) -> bytes:
-        return b"".join(body for _, body in self.chunks if body.startswith(b"XML:com.adobe.xmp"))
 
     def encode(self, frames: list[Frame]) -> bytes:
         depth, type, kept = self.depth, self.type, self.chunks

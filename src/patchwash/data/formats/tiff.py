@@ -20,6 +20,7 @@ _LOSSLESS = ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "LZMA", "ZST
 _CODING = {256, 257, 258, 259, 262, 266, 273, 277, 278, 279, 284, 288, 289, 292, 293, 317, 339, 347}
 _CODING |= {*range(322, 326), *range(512, 522), 400, 529, 530, 531, 532}
 _DNG, _LAYERS = 50706, 37724
+_MOST_BANDS = 8  # colour, with alpha or spot channels
 
 
 class Tiff(Picture):
@@ -48,6 +49,7 @@ class Tiff(Picture):
                 raise PatchwashError("camera raw files are not supported: develop it first")
         for page in self.pages:
             check_size(page.imagewidth, page.imagelength)
+            check_size(page.tilewidth, page.tilelength * page.tiledepth)
             _check_supported(page)
 
     def frames(self) -> Iterator[Frame]:
@@ -102,7 +104,7 @@ def _check_supported(page: Any) -> None:
         page.extrasamples
     ):
         raise PatchwashError("TIFF volumes and TIFF of unnamed channels are not supported")
-    if _COLOURS[model] == 1 and page.samplesperpixel > 2:
+    if page.samplesperpixel > (2 if _COLOURS[model] == 1 else _MOST_BANDS):
         raise PatchwashError(f"TIFF of {page.samplesperpixel} separate bands is not supported")
 
 
