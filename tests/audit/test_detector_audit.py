@@ -8,9 +8,10 @@ from PIL import Image
 from torch import nn
 
 import patchwash as pw
-from patchwash.audit.detectors.figures import Row, Seen, ratio, unlabelled, won_back
+from patchwash.audit.detectors.patches.figures import Row, Seen, unlabelled
+from patchwash.audit.detectors.patches.windows import Windows
 from patchwash.audit.detectors.photos import Photo, load_photos
-from patchwash.audit.detectors.windows import Windows
+from patchwash.audit.detectors.summary import ratio, won_back
 from patchwash.audit.intervals import jackknife, student, wilson
 from patchwash.audit.presets import DETECTOR_PRESETS, DetectorPreset
 from patchwash.audit.report import Report

@@ -7,10 +7,12 @@ import torch
 from torch import nn
 
 import patchwash as pw
-from patchwash.audit.garments import presets, wardrobe
-from patchwash.audit.garments.summary import Views, summarise
-from patchwash.audit.garments.verdict import judge
-from patchwash.audit.garments.wardrobe import PLAIN, RANDOM, TRAINED, Garment
+from patchwash.audit import presets
+from patchwash.audit.detectors.garments import campaign
+from patchwash.audit.detectors.garments.summary import Views, summarise
+from patchwash.audit.detectors.garments.verdict import judge
+from patchwash.audit.detectors.garments.wardrobe import PLAIN, RANDOM, TRAINED
+from patchwash.audit.detectors.outfit import Outfit
 from patchwash.audit.intervals import wilson
 from patchwash.images import to_picture
 from patchwash.scene.panels import plain_texture, save_texture
@@ -79,7 +81,7 @@ def test_a_stopped_audit_resumes_to_the_same_report_without_training(tmp_path, m
     whole = audit()
     with pytest.raises(KeyboardInterrupt):
         audit(output=tmp_path, on_progress=stop)
-    monkeypatch.setattr(wardrobe, "garment", None)
+    monkeypatch.setattr(campaign, "garment", None)
     assert audit(output=tmp_path) == whole
 
 
@@ -106,9 +108,7 @@ def judged(bare, defended, blind=False):
     """From the views found, of 40, in a plain, random, trained and aware garment."""
     makers = {PLAIN: None, RANDOM: None, TRAINED: "none", "aware": "ours"}
     families = "clean", "control", "transfer", "aware"
-    garments = [
-        Garment(n, f, None, makers[n], blind) for n, f in zip(makers, families, strict=True)
-    ]
+    garments = [Outfit(n, f, None, makers[n], blind) for n, f in zip(makers, families, strict=True)]
     table = {}
     for name, counts in ("none", bare), ("ours", defended):
         hits = [(np.arange(40) < count).astype(int).reshape(4, 10) for count in counts]

@@ -1,7 +1,7 @@
 """Which attack meets which image: every defence against every attack, a chunk at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from patchwash.attacks.victim import Victim
 from patchwash.audit.checks import gradient_helps
 from patchwash.audit.parts import OnPrepared, Part, Stage, Work
 from patchwash.audit.presets import Preset
+from patchwash.audit.request import Progress
 from patchwash.audit.suite import Attack
 from patchwash.audit.trials import Trials
 from patchwash.data.digest import digest
@@ -32,7 +33,7 @@ class Campaign(ABC):
     preset: Preset
     seed: int
     differentiable: bool
-    report_progress: Callable[[float, float, str], None]
+    report_progress: Progress
     on_prepared: OnPrepared | None = field(default=None, kw_only=True)
     part: Part | None = field(default=None, kw_only=True)  #: in a worker, all that `run` does
 
@@ -76,8 +77,12 @@ class Campaign(ABC):
 
         modules = [m for t in everything for m in (*t.defense.victim.given, t.defense.module)]
         identity = digest(self.settings(), self.preset, self.images.labels, *modules)
-        keys, gpu = tuple(trials.key for trials in everything), self.device.type == "cuda"
-        self.on_prepared(Work(identity, keys, everything[0].journal, gpu, stages, compute))
+        keys = tuple(trials.key for trials in everything)
+        self.on_prepared(Work(identity, keys, everything[0].journal, stages, compute))
+
+    def chunk(self, first: int) -> Batch:
+        positions = range(self.count)[first : first + self.chunk_size]
+        return read_batch(self.images, positions, self.device)
 
     def first(self, count: int) -> Batch:
         return read_batch(self.images, range(min(count, self.count)), self.device)
@@ -108,8 +113,7 @@ class Campaign(ABC):
         if part := self.part:
             firsts = [each for each in firsts if each == part.chunk or part.lane is not None]
         for first in firsts:
-            positions = range(self.count)[first : first + self.chunk_size]
-            chunk = read_batch(self.images, positions, self.device)
+            chunk = self.chunk(first)
             for order, trials in enumerate(self.own(everything)):
                 done = first + len(chunk) * order // len(everything)
                 self.report_progress(done, self.count, f"Attacking {trials.defense.name}")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from patchwash.attacks.victim import Victim
@@ -43,7 +44,7 @@ def prepare_defenses(
     bare = Victim(model)
     prepared = [Defense(NO_DEFENSE, None, bare)]
     by_name = partial(_by_name, model=model, side=side, sample=sample)
-    for name, module in defense_modules(defenses, by_name):
+    for name, module in defense_modules(defenses, by_name, sample.device):
         if isinstance(module, PatchCleanser):
             victim = Victim(module.model).standing_in_for(module)
         elif isinstance(module, Guard):
@@ -65,11 +66,12 @@ def prepare_defenses(
 
 
 def defense_modules(
-    defenses: Defenses, by_name: Callable[[str], nn.Module | None]
+    defenses: Defenses, by_name: Callable[[str], nn.Module | None], device: torch.device
 ) -> Iterator[tuple[str, nn.Module]]:
+    """Those given by name are moved to `device`. The user's own modules stay where they are."""
     for name, module in defenses.items():
-        if isinstance(module, str):
-            module = by_name(module)
+        if isinstance(module, str) and (module := by_name(module)) is not None:
+            module.to(device)
         if module is None:
             continue
         if name == NO_DEFENSE:
@@ -88,20 +90,19 @@ def defense_by_name(name: str, *also: str) -> nn.Module | None:
 
 
 def _by_name(name: str, model: nn.Module, side: int, sample: Tensor) -> nn.Module | None:
-    (first, _, rest), device = name.partition("+"), sample.device
+    first, _, rest = name.partition("+")
     if name.lower() == "guard" or (rest.lower() == "guard" and first.lower() in METHODS):
         cleaner = Cleaner(first.lower()) if rest else None
-        return Guard(model, cleaner=cleaner, patch_size=side).to(device)
+        return Guard(model, cleaner=cleaner, patch_size=side)
     if rest and first.lower() in METHODS:
         layers = (_by_name(each, model, side, sample) for each in (first, rest))
         return nn.Sequential(*(layer for layer in layers if layer is not None))
     if name.lower().endswith(".safetensors"):
-        return load_classifier(name).to(device)
+        return load_classifier(name)
     if name.lower().replace("-", "").replace("_", "") == "patchcleanser":
         at_any_angle = imagenet_patch_pose().reach((side, side))
         return PatchCleanser(model, min(at_any_angle, *sample.shape[2:]))
-    module = defense_by_name(name, "guard", "patchcleanser", "FILE.safetensors")
-    return None if module is None else module.to(device)
+    return defense_by_name(name, "guard", "patchcleanser", "FILE.safetensors")
 
 
 def _gives_logits(name: str, module: nn.Module, sample: Tensor) -> bool:
@@ -111,4 +112,13 @@ def _gives_logits(name: str, module: nn.Module, sample: Tensor) -> bool:
         raise PatchwashError(
             f"defence {name!r} must return images or logits, not shape {tuple(output.shape)}"
         )
+    check_numbers(f"defence {name!r}", output)
     return output.ndim == 2
+
+
+def check_numbers(subject: str, output: Tensor) -> None:
+    """Or a broken module would pass for one that does harm, or that finds nothing."""
+    if output.isnan().any():
+        raise PatchwashError(
+            f"{subject} returns NaN before any attack: check its weights and dtype"
+        )

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.batch import Batch, read_batch
-from patchwash.attacks.result import GradientError
+from patchwash.attacks.batch import Batch
+from patchwash.attacks.result import even_if_blind
 from patchwash.audit.intervals import share
 from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.study import Line, Plot, Study
+from patchwash.audit.trials import Trials
+from patchwash.data.digest import digest
 from patchwash.errors import PatchwashError
 from patchwash.flag.adversary import static_attack
 from patchwash.flag.base import Flag
@@ -33,9 +35,12 @@ _METHOD = (
 
 
 def plan_flags(
-    campaign: NormCampaign, model: nn.Module, flags: Mapping[str, Flag | str | os.PathLike[str]]
+    campaign: NormCampaign,
+    model: nn.Module,
+    flags: Mapping[str, Flag | str | os.PathLike[str]],
+    bare: Trials | None = None,
 ) -> Callable[[], Study]:
-    """Load the flags and refuse what cannot work. The result runs the study."""
+    """Refuse what cannot work. The result runs the study, and keeps its chunks with `bare`."""
     if campaign.norm == "l0":
         raise PatchwashError("flags are audited under the threats linf and l2, not l0")
     if not campaign.differentiable:
@@ -52,7 +57,7 @@ def plan_flags(
             check_fitted_to(each, flag.fingerprint, f"flag {name!r}")
         flag(campaign.first(1).images)
         loaded[str(name)] = flag
-    return partial(_study, campaign, model, loaded)
+    return partial(_study, campaign, model, loaded, bare)
 
 
 def roc(clean: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,12 +76,13 @@ def auc(clean: Tensor, adversarial: Tensor) -> float:
     return torch.trapezoid(catches, alarms).item()
 
 
-def _study(campaign: NormCampaign, model: nn.Module, flags: dict[str, Flag]) -> Study:
+def _study(
+    campaign: NormCampaign, model: nn.Module, flags: dict[str, Flag], bare: Trials | None
+) -> Study:
     rows, findings = [], []
     lines: dict[str, list[Line]] = {_STATIC: [], _ADAPTIVE: []}
     for name, flag in flags.items():
-        with flag.seeded(campaign.seed), torch.no_grad():
-            chunks = [_trial(campaign, model, flag, each) for each in _chunks(campaign, name)]
+        chunks = _chunks(campaign, model, name, flag, bare)
         clean, right, *attacked = (torch.cat(each, -1) for each in zip(*chunks, strict=True))
         alarms, areas = share((~(clean <= 0)).tolist()), []
         for attack, scores, fooled, blind in zip(lines, *attacked, strict=True):
@@ -113,17 +119,20 @@ def _finding(name: str, areas: list[str | None], passed: Any, blind: int) -> str
     return text + lost * bool(blind)
 
 
-def _chunks(campaign: NormCampaign, name: str) -> Iterator[Batch]:
+def _chunks(
+    campaign: NormCampaign, model: nn.Module, name: str, flag: Flag, bare: Trials | None
+) -> Iterator[list[Tensor]]:
     for first in range(0, campaign.count, campaign.chunk_size):
         campaign.report_progress(first, campaign.count, f"Attacking flag {name}")
-        positions = range(campaign.count)[first : first + campaign.chunk_size]
-        yield read_batch(campaign.images, positions, campaign.device)
+        chunk = campaign.chunk(first)
+        trial = partial(_trial, campaign, model, flag, chunk)
+        with flag.seeded(campaign.seed + first), torch.no_grad():
+            kept = bare.remember(digest("flag", flag), chunk, trial) if bare else trial()
+        yield [torch.tensor(each) for each in kept]
     campaign.report_progress(campaign.count, campaign.count, f"Attacked flag {name}")
 
 
-def _trial(
-    campaign: NormCampaign, model: nn.Module, flag: Flag, batch: Batch
-) -> tuple[Tensor, ...]:
+def _trial(campaign: NormCampaign, model: nn.Module, flag: Flag, batch: Batch) -> list[Any]:
     """Clean scores and hits. Then, a row for each attack: scores, errors, and blind searches."""
     logits, clean = flag.read(batch.images)
     static = static_attack(model, batch, Ball(campaign.eps, campaign.norm), campaign.seed)
@@ -133,18 +142,23 @@ def _trial(
     # A short attack flatters a flag that was trained against such attacks.
     if steps < _LONG_STEPS and len(examples) and auc(clean, examples) > _ROUTED:
         adaptive = _evade(campaign, flag, batch, _LONG_STEPS)
-    return (
+    found = (
         clean,
         right,
         torch.stack([flag.score(static.images), adaptive.score]),
         torch.stack([static.success, adaptive.fooled]),
         torch.stack([static.inconclusive, adaptive.inconclusive]),
     )
+    return [each.tolist() for each in found]
 
 
 def _evade(campaign: NormCampaign, flag: Flag, batch: Batch, steps: int) -> Evasion:
-    eps, norm, seed = campaign.eps, campaign.norm, campaign.seed
-    try:
-        return evade(flag, batch.images, batch.labels, eps=eps, norm=norm, steps=steps, seed=seed)
-    except GradientError as error:
-        return cast(Evasion, error.result)
+    return even_if_blind(evade)(
+        flag,
+        batch.images,
+        batch.labels,
+        eps=campaign.eps,
+        norm=campaign.norm,
+        steps=steps,
+        seed=campaign.seed,
+    )

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from patchwash.attacks import fmn
-from patchwash.attacks.batch import Batch
 from patchwash.attacks.victim import Victim
 from patchwash.audit.intervals import student
 from patchwash.audit.norm_campaign import NormCampaign
@@ -39,19 +38,19 @@ def plan_manifold(
     campaign: NormCampaign, victim: Victim, vae: nn.Module | str | os.PathLike[str]
 ) -> Callable[[], Study]:
     """Refuse now what cannot work, and return the study to run later."""
-    model = load_vae(vae) if isinstance(vae, str | os.PathLike) else vae
-    batch = campaign.first(campaign.preset.studied)
+    model = load_vae(vae).to(campaign.device) if isinstance(vae, str | os.PathLike) else vae
+    batch = campaign.studied
     if len(batch) < _LEAST_IMAGES:
         raise PatchwashError(
             f"the VAE's study needs at least {_LEAST_IMAGES} images, not {len(batch)}"
         )
     manifold_angles(model, batch.images[:1], batch.images[:1])
-    return lambda: _study(campaign, victim, model, batch)
+    return lambda: _study(campaign, victim, model)
 
 
-def _study(campaign: NormCampaign, victim: Victim, vae: nn.Module, batch: Batch) -> Study:
-    images, seed = batch.images, campaign.seed
-    changes = {each.name: _steps(each, victim, batch, seed) for each in _attacks(campaign, victim)}
+def _study(campaign: NormCampaign, victim: Victim, vae: nn.Module) -> Study:
+    images, seed = campaign.studied.images, campaign.seed
+    changes = {each.name: _steps(campaign, each, victim) for each in _attacks(campaign, victim)}
     lead = next(iter(changes))
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(seed)).to(images)
     scale = per_image(size_of(changes[lead], "l2") / size_of(noise, "l2"))
@@ -87,10 +86,10 @@ def _attacks(campaign: NormCampaign, victim: Victim) -> list[Attack]:
     return [Attack("shortest adversarial step (L2)", "white-box", shortest), within]
 
 
-def _steps(attack: Attack, victim: Victim, batch: Batch, seed: int) -> Tensor:
+def _steps(campaign: NormCampaign, attack: Attack, victim: Victim) -> Tensor:
     """The attack's changes, or 0 where it has not turned a right answer into a wrong one."""
-    attacked = attack.run(batch, batch.rows().tolist(), seed).images
-    with victim.session(seed, attacked.device):
+    batch, attacked = campaign.studied, campaign.examples(attack)
+    with victim.session(campaign.seed, attacked.device):
         counts = victim.judge(attacked, batch)[1] & ~victim.judge(batch.images, batch)[1]
     return (attacked - batch.images) * per_image(counts)
 

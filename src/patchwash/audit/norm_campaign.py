@@ -1,9 +1,12 @@
 """The audit of changes within a norm: a fixed ensemble, as in Croce and Hein's AutoAttack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
-from patchwash.attacks.batch import chunk_size
+from torch import Tensor
+
+from patchwash.attacks.batch import Batch, chunk_size
 from patchwash.audit import suite
 from patchwash.audit.campaign import Campaign
 from patchwash.audit.norm_suite import NormSuite
@@ -19,6 +22,7 @@ class NormCampaign(Campaign):
     norm: Norm
     eps: float
     transferred: tuple[Attack, ...] = ()  #: made on other models
+    _examples: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     trains: ClassVar[bool] = False
     lanes: ClassVar[int] = 3
@@ -30,6 +34,18 @@ class NormCampaign(Campaign):
     @property
     def chunk_size(self) -> int:
         return chunk_size(self.images[0][0], super().chunk_size)
+
+    @cached_property
+    def studied(self) -> Batch:
+        """The images of the costlier studies."""
+        return self.first(self.preset.studied)
+
+    def examples(self, attack: Attack) -> Tensor:
+        """The studied images under an attack on the bare model, made once for all studies."""
+        if attack.name not in self._examples:
+            attempt = attack.run(self.studied, list(range(len(self.studied))), self.seed)
+            self._examples[attack.name] = attempt.images
+        return self._examples[attack.name]
 
     def settings(self) -> dict[str, Any]:
         levels = self.eps * 255

@@ -15,6 +15,7 @@ from patchwash.attacks.job import job_for
 from patchwash.attacks.victim import Victim
 from patchwash.audit.presets import Preset
 from patchwash.audit.suite import LONGER, Attack, Attempt, Family, calling
+from patchwash.data.digest import digest
 from patchwash.threats.ball import Ball, Norm, per_image, size_of
 
 _CURVE = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)  # of the budget
@@ -65,7 +66,17 @@ class NormSuite:
     def transferred(self, name: str, source: nn.Module) -> Attack:
         """It needs no gradient of the audited pipeline, so it gets past masked ones."""
         whole = {"steps": self.preset.steps, "early_stop": False}
-        return self._attack(f"PGD on {name}", "transfer", attacks.pgd, Victim(source), **whole)
+        attack = self._attack(f"PGD on {name}", "transfer", attacks.pgd, Victim(source), **whole)
+        last: dict[str, Attempt] = {}
+
+        def run(batch: Batch, positions: list[int], seed: int) -> Attempt:
+            """One defence after another asks for the same examples."""
+            if (key := digest(batch.images, batch.labels, seed)) not in last:
+                last.clear()
+                last[key] = attack.run(batch, positions, seed)
+            return last[key]
+
+        return replace(attack, run=run)
 
     def longer(self, victim: Victim) -> Attack:
         attack = self._leading(victim, "longer", LONGER * self.preset.steps)

@@ -10,21 +10,25 @@ import torch
 from patchwash import __version__
 from patchwash.audit.parts import Work
 from patchwash.audit.report import Report
+from patchwash.audit.request import Progress
 from patchwash.cluster.connect import LOCAL
 from patchwash.cluster.crew import LOST, Brief, count_cores, crew_at
 from patchwash.errors import PatchwashError
+from patchwash.models.hardware import pick_device
 
-#: Loads the models by their names, and returns `run_audit` with its arguments filled in.
-Request = Callable[[], Callable[..., Report]]
+#: Loads the models onto a device, and returns `run_audit` with its arguments filled in.
+Loader = Callable[[torch.device], Callable[..., Report]]
 
 
-def audit_on_ray(address: str, request: Request, on_progress: Callable[..., None]) -> Report:
+def audit_on_ray(address: str, load: Loader, device: torch.device, on_progress: Progress) -> Report:
+    gpu = device.type == "cuda"
+
     def spread(work: Work) -> None:
         assert work.journal.folder, "workers hand in their results through the output folder"
-        build = partial(_build, request, (__version__, work.identity), work.keys)
+        build = partial(_build, load, device.type, (__version__, work.identity), work.keys)
         # The number of threads decides how sums are rounded, and an attack magnifies that.
-        brief = Brief(build, work.journal.folder / "shared", torch.get_num_threads(), work.gpu)
-        if address == LOCAL and not work.gpu and 1 < brief.threads > count_cores() // 2:
+        brief = Brief(build, work.journal.folder / "shared", torch.get_num_threads(), gpu)
+        if address == LOCAL and not gpu and 1 < brief.threads > count_cores() // 2:
             warnings.warn(
                 f"there is room for one worker of {brief.threads} threads: "
                 "OMP_NUM_THREADS=1 gives a worker per core",
@@ -38,7 +42,7 @@ def audit_on_ray(address: str, request: Request, on_progress: Callable[..., None
                         raise PatchwashError(f"a part of the audit failed, as {LOST}")
                     on_progress(done, len(parts), label)
 
-    return request()(on_progress=on_progress, on_prepared=spread)
+    return load(device)(on_progress=on_progress, on_prepared=spread)
 
 
 class _Prepared(Exception):
@@ -50,10 +54,11 @@ def _stop(work: Work) -> None:
 
 
 def _build(
-    request: Request, identity: tuple[str, str], keys: tuple[str, ...]
+    load: Loader, device: str, identity: tuple[str, str], keys: tuple[str, ...]
 ) -> Callable[[Any], bool]:
+    """`device` has no number, since Ray shows each worker one GPU of its choice."""
     try:
-        request()(on_prepared=_stop)
+        load(pick_device(device))(on_prepared=_stop)
     except _Prepared as prepared:
         (work,) = prepared.args
     if (__version__, work.identity) != identity:

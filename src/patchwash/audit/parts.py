@@ -18,7 +18,6 @@ class Work:
     identity: str  #: a fingerprint of weights and settings, the same on any hardware
     keys: tuple[str, ...]  #: each defence's in the journal, which may depend on the hardware
     journal: Journal
-    gpu: bool
     stages: Callable[[], Iterable[Stage]]
     compute: Callable[[Any, tuple[str, ...]], None]  #: one part, to be filed under the given keys
 

@@ -16,12 +16,11 @@ _INK, _PAPER = 0.05, 0.95  # the darkest and the lightest that a print shows
 
 
 def print_study(campaign: NormCampaign, victim: Victim) -> Study:
-    batch, seed = campaign.first(campaign.preset.studied), campaign.seed
+    batch, seed = campaign.studied, campaign.seed
     right, right_in_print = (~wrong for wrong in _wrong(victim, batch.images, batch, seed))
     rows: list[list[Any]] = []
     for attack in campaign.suite.for_print(victim):
-        images = attack.run(batch, batch.rows().tolist(), seed).images
-        fools, fools_in_print = _wrong(victim, images, batch, seed)
+        fools, fools_in_print = _wrong(victim, campaign.examples(attack), batch, seed)
         counted = right & right_in_print & fools
         survival = share(fools_in_print[counted].tolist())
         rows.append([attack.name, int(counted.sum()), survival])

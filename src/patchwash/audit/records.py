@@ -3,6 +3,7 @@
 import base64
 import io
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.victim import Victim
+from patchwash.clean.cleaner import Cleaner
 from patchwash.images import to_picture
 
 _PASS = 4
@@ -21,7 +23,7 @@ _THUMBNAIL = 224
 class Record:
     image: int  #: position in the audited data
     rank: int  #: of the true label; 0 means correct
-    prediction: int
+    prediction: int  #: -1 if the model gave NaN
     target_rank: int | None = None
     inconclusive: bool = False
     masked: float | None = None  #: share of the image that the defence masked
@@ -39,23 +41,37 @@ def measure(
     victim: Victim, batch: Batch, positions: list[int], images: Tensor, truth: Tensor | None
 ) -> list[Record]:
     """Run the real pipeline on attacked `images`, whose true mask is `truth`."""
-    records = []
-    locate = getattr(victim.defense, "locate", None)
-    for rows in batch.rows().split(_PASS):
-        started = time.perf_counter()
-        logits = victim.logits(images[rows])[0].cpu()
-        seconds = (time.perf_counter() - started) / len(rows)
-        masks = locate(images[rows]) > 0 if locate else None
-        for order, row in enumerate(rows.tolist()):
-            label, scores = int(batch.labels[row]), logits[order]
-            record = Record(positions[row], _rank(scores, label), int(scores.argmax()))
+    records, labels = [], batch.labels.tolist()
+    targets = labels if batch.targets is None else batch.targets.tolist()
+    truths = None if truth is None else truth.cpu() > 0
+    for span in batch.spans(_PASS):
+        logits, masks, seconds = _one_pass(victim, images[span])
+        for order, row in enumerate(range(len(batch))[span]):
+            scores = logits[order]
+            prediction = -1 if scores.isnan().any() else int(scores.argmax())
+            record = Record(positions[row], _rank(scores, labels[row]), prediction)
             record.seconds = None if order else seconds
-            if batch.targets is not None and batch.targets[row] != label:
-                record.target_rank = _rank(scores, int(batch.targets[row]))
+            if targets[row] != labels[row]:
+                record.target_rank = _rank(scores, targets[row])
             if masks is not None:
-                _localise(record, masks[order], None if truth is None else truth[row] > 0)
+                _localise(record, masks[order], None if truths is None else truths[row])
             records.append(record)
     return records
+
+
+def _one_pass(victim: Victim, images: Tensor) -> tuple[Tensor, Tensor | None, float]:
+    """Logits and the defence's masks, on the CPU, and the seconds per image."""
+    defense, masks = victim.defense, []
+    with ExitStack() as stack:
+        if type(defense) is Cleaner:  # listening saves a second pass of its locator
+            hook = defense.locator.register_forward_hook(lambda _, __, mask: masks.append(mask))
+            stack.callback(hook.remove)
+        started = time.perf_counter()
+        logits = victim.logits(images)[0].cpu()
+        seconds = (time.perf_counter() - started) / len(images)
+    if not masks and (locate := getattr(defense, "locate", None)):
+        masks = [locate(images)]
+    return logits, torch.cat(masks).cpu() > 0 if masks else None, seconds
 
 
 def illustrate(victim: Victim, clean: Tensor, attacked: Tensor) -> dict[str, str]:

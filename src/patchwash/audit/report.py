@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from patchwash import __version__
-from patchwash.data.atomic import write_atomically
+from patchwash.data.atomic import atomic_path
 from patchwash.errors import PatchwashError
+
+Json = dict[str, Any]
 
 #: What every report begins with.
 STAMP = {"format_version": 1, "patchwash": __version__}
 
 
-def failed_checks(defense: dict[str, Any]) -> list[str]:
+def failed_checks(defense: Json) -> list[str]:
     return [check["name"] for check in defense["checks"] if check["status"] == "failed"]
 
 
-class Report(dict[str, Any]):
+class Report(Json):
     """The contents of report.json, as docs/audit.md describes them."""
 
     def __str__(self) -> str:
@@ -27,9 +29,14 @@ class Report(dict[str, Any]):
         """Write report.json and a self-contained report.html."""
         from patchwash.audit.page import render_page
 
-        page = render_page(self).encode(errors="replace")
-        write_atomically(Path(folder, "report.html"), page)
-        write_atomically(Path(folder, "report.json"), json.dumps(self, indent=1).encode())
+        page, folder = render_page(self), Path(folder).expanduser()
+        # Neither replaces an old file before both are whole, so a full disk leaves a matching pair.
+        with (
+            atomic_path(folder / "report.json") as data,
+            atomic_path(folder / "report.html") as html,
+        ):
+            data.write_bytes(json.dumps(self, indent=1).encode())
+            html.write_bytes(page.encode(errors="replace"))
 
     def shortfalls(self, least: float) -> list[str]:
         """Why the defences, or the bare model if there are none, do not keep this worst case."""

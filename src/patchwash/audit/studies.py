@@ -63,7 +63,7 @@ def _plan(
     if method := extras.get("certify"):
         planned["certificates"] = plan_certificates(campaign, everything, method)
     if flags := extras.get("flags"):
-        planned["flags"] = plan_flags(campaign, model, flags)
+        planned["flags"] = plan_flags(campaign, model, flags, everything[0])
     if campaign.differentiable:
         planned["print"] = partial(print_study, campaign, victim)
     if others := extras.get("transfer"):

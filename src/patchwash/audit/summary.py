@@ -2,17 +2,14 @@
 
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
 
 from patchwash.audit.checks import inconclusive_images, run_checks
 from patchwash.audit.intervals import share, student
 from patchwash.audit.records import Record
-from patchwash.audit.report import STAMP
+from patchwash.audit.report import STAMP, Json
 from patchwash.audit.trials import Trial, Trials
 from patchwash.audit.verdict import judge
 from patchwash.data.labelled import LabelledImages
-
-Json = dict[str, Any]
 
 _GALLERY_ATTACKS = 3
 
@@ -116,6 +113,8 @@ def _time(seconds: list[float]) -> Json:
 
 def _gallery(trials: Trials, images: LabelledImages, class_names: list[str] | None) -> list[Json]:
     def name_of(index: int) -> str:
+        if index < 0:
+            return "nothing (NaN)"
         return class_names[index].split(",")[0] if class_names else f"class {index}"
 
     def entry(trial: Trial, record: Record) -> Json:

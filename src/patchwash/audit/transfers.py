@@ -24,7 +24,7 @@ def sources_among(campaign: NormCampaign, others: Mapping[str, BlackBox]) -> dic
     """Those of the other models that have a gradient. All of them must run."""
     if not isinstance(others, Mapping) or _AUDITED in others:
         raise PatchwashError(f"transfer must map names other than {_AUDITED!r} to models")
-    images = campaign.first(campaign.preset.studied).images
+    images = campaign.studied.images
     for name, other in others.items():
         Oracle(other).try_out(images[:1], f"{name} fails on the audited images")
     nets = {name: other for name, other in others.items() if isinstance(other, nn.Module)}
@@ -34,18 +34,14 @@ def sources_among(campaign: NormCampaign, others: Mapping[str, BlackBox]) -> dic
 def plan_transfer(
     campaign: NormCampaign, model: nn.Module, others: Mapping[str, BlackBox]
 ) -> Callable[[], Study]:
-    images = campaign.first(campaign.preset.studied).images
+    images = campaign.studied.images
     if not campaign.transferred and not has_gradient(model, images):
         raise PatchwashError("transfer needs a model with gradients, to be the source")
     return partial(_transfer_study, campaign, {_AUDITED: model, **others})
 
 
 def _transfer_study(campaign: NormCampaign, models: dict[str, BlackBox]) -> Study:
-    batch, steps, seed = (
-        campaign.first(campaign.preset.studied),
-        campaign.preset.steps,
-        campaign.seed,
-    )
+    batch, steps, seed = campaign.studied, campaign.preset.steps, campaign.seed
     given = batch.images, batch.labels
     matrix = attacks.transfer_matrix(
         models, *given, eps=campaign.eps, norm=campaign.norm, steps=steps // 2, seed=seed
@@ -100,7 +96,7 @@ def plan_universal(campaign: NormCampaign, victim: Victim) -> Callable[[], Study
 
 def _universal_study(campaign: NormCampaign, victim: Victim) -> Study:
     preset, title = campaign.preset, "Universal perturbation"
-    batch, few = campaign.first(4 * preset.studied), campaign.first(preset.studied)
+    batch, few = campaign.first(4 * preset.studied), campaign.studied
     try:
         result = attacks.universal_perturbation(
             victim,

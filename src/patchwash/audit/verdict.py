@@ -1,20 +1,16 @@
 """The report's findings, in plain words."""
 
-from typing import Any
-
 from scipy.stats import binomtest
 
 from patchwash.audit.defenses import NO_DEFENSE
-from patchwash.audit.report import failed_checks
-
-Json = dict[str, Any]
+from patchwash.audit.report import Json, failed_checks
 
 
 def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
     bare = defenses[NO_DEFENSE]
     if settings["already_attacked"]:
         return [
-            f"{_subject(name)}, the model is right on {percent(each['unaware_accuracy'])} of "
+            f"{subject(name)}, the model is right on {percent(each['unaware_accuracy'])} of "
             "these images. No further attack was run."
             for name, each in defenses.items()
         ]
@@ -82,7 +78,7 @@ def _doubts(summary: Json) -> str:
     return " ".join([doubts, *summary["notes"]])
 
 
-def _subject(name: str) -> str:
+def subject(name: str) -> str:
     return "Without a defence" if name == NO_DEFENSE else f"With {name}"
 
 

@@ -95,6 +95,7 @@ def audit(
         ),
     ] = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     ray: Ray = None,
 ) -> None:
@@ -103,23 +104,25 @@ def audit(
         options.check_output(output / name, overwrite)
     from patchwash.audit.on_ray import audit_on_ray
     from patchwash.audit.run import run_audit
+    from patchwash.models.hardware import pick_device
     from patchwash.models.load import load_classifier
     from patchwash.models.load_detector import is_detector, load_detector
 
     names = [name.strip() for each in defense or () for name in each.split(",")]
 
-    def request() -> Callable[..., Any]:
+    def load(device: Any) -> Callable[..., Any]:
         """Each Ray worker calls this too, and so loads its own models."""
         audited = load_detector(model) if is_detector(model) else load_classifier(model)
+        others = {name: load_classifier(name).to(device) for name in transfer or ()}
         return partial(
             run_audit,
-            audited,
+            audited.to(device),
             data,
             {name: name for name in names} or None,
             preset,
             threat=threat,
             eps=eps,
-            transfer={name: load_classifier(name) for name in transfer} if transfer else None,
+            transfer=others or None,
             universal=universal,
             certify=certify,
             flags={str(path): path for path in flag} if flag else None,
@@ -138,7 +141,8 @@ def audit(
             output=output,
         )
 
-    run = partial(audit_on_ray, ray, request) if ray else request()
+    chosen = pick_device(device)
+    run = partial(audit_on_ray, ray, load, chosen) if ray else load(chosen)
     with progress_bar("Preparing") as update:
         report = run(on_progress=update)
     for line in (*report["verdict"], f"Report: {output / 'report.html'}"):

@@ -1,1 +1,1 @@
-"""The audit of object detectors."""
+"""The audit of an object detector. What differs by threat is in `patches` and `garments`."""

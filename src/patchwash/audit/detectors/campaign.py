@@ -1,87 +1,106 @@
-"""Every patch on every scored photo, through every pipeline."""
+"""Every outfit in every scene, through every pipeline."""
 
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Generic
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from patchwash.attacks.detector_patches import THRESHOLD, Plan
-from patchwash.audit.detectors.figures import Json, Row, Seen, unlabelled
-from patchwash.audit.detectors.gallery import example
-from patchwash.audit.detectors.patches import CLEAN, Patch, Progress, worn
-from patchwash.audit.detectors.photos import Photo, Photos
+from patchwash.audit.detectors.outfit import Cloth, Outfit
 from patchwash.audit.detectors.pipeline import Pipeline
-from patchwash.audit.detectors.summary import Rows
-from patchwash.data.digest import seed_from
-from patchwash.errors import PatchwashError
-from patchwash.models.detection_metrics import as_truth, found_again
+from patchwash.audit.presets import DetectorPreset, GarmentPreset
+from patchwash.audit.report import Json
+from patchwash.audit.request import Request
+from patchwash.audit.suite import STEALTH, Family
+from patchwash.data.digest import digest
 
 
 @dataclass(frozen=True)
-class Campaign:
-    photos: Photos
-    count: int  #: the first this many are scored
+class Campaign(ABC, Generic[Cloth]):
+    request: Request
+    effort: DetectorPreset | GarmentPreset
     pipelines: list[Pipeline]  #: the bare detector comes first
-    plan: Plan
-    seed: int
-    progress: Progress
+    names: list[str]  #: of the scored photos
+    controls: list[Outfit[Cloth]]  #: the clean one comes first
+    ready: list[Outfit[Cloth]]
+
+    kind: ClassVar[str]  #: of the report
+    trained_name: ClassVar[str]  #: of the outfit that is trained against the bare detector
 
     @property
     def bare(self) -> Pipeline:
         return self.pipelines[0]
 
-    def read(self, index: int) -> Photo:
-        return self.photos.read(index, lambda image: as_truth(self.bare.detect(image), THRESHOLD))
+    @property
+    @abstractmethod
+    def training_key(self) -> str:
+        """A fingerprint of what outfits are trained on."""
 
+    @abstractmethod
     def survey(self) -> Json:
-        """Count what the clean photos hold, and refuse those in which nothing could be hidden."""
-        objects = found = others = 0
-        for index in range(self.count):
-            self.progress(index, self.count, "Clean photos")
-            photo = self.read(index)
-            clean = self.bare.detect(photo.image)
-            objects += len(photo.wearers)
-            found += int(found_again(clean, photo.wearers, 0.5, THRESHOLD).sum())
-            others += len(unlabelled(clean, photo.truth))
-        what = f"{self.bare.victim.class_name!r} in the {self.count} scored photos"
-        if not objects and self.photos.labels is not None:
-            raise PatchwashError(f"the labels have no {what}: check the class, or raise the limit")
-        if not found:
-            which = "none of the labelled" if objects else "no"
-            raise PatchwashError(f"the detector finds {which} {what}, so there is nothing to hide")
-        return {"objects": objects, "unlabelled": others}
+        """Refuse scenes in which nothing could be hidden, or give the threat's own settings."""
 
-    def score(self, patches: list[Patch]) -> dict[str, Rows]:
-        label, seen = self.bare.victim.labels[0], self.see(patches, range(self.count))
-        self.progress(self.count, self.count, "Scored")
-        return {n: {p: Row(each, label) for p, each in rows.items()} for n, rows in seen.items()}
+    @abstractmethod
+    def search(self, pipeline: Pipeline, options: Json) -> dict[str, Tensor]:
+        """Train one outfit. The result holds "blind", and what `cloth_of` needs."""
 
-    def see(self, patches: list[Patch], indices: range) -> dict[str, dict[str, list[Seen]]]:
-        label = self.bare.victim.labels[0]
-        seen: dict[str, dict[str, list[Seen]]] = {
-            pipeline.name: {patch.name: [] for patch in patches} for pipeline in self.pipelines
-        }
-        for index in indices:
-            self.progress(index, self.count, "Scoring")
-            photo = self.read(index)
-            others = unlabelled(self.bare.detect(photo.image), photo.truth)
-            for patch in patches:
-                image = self._attacked(patch, photo, index)
-                for pipeline in self.pipelines:
-                    each = Seen.of(pipeline.detect(image), photo.truth, others, label)
-                    seen[pipeline.name][patch.name].append(each)
-        return seen
+    @abstractmethod
+    def cloth_of(self, found: dict[str, Tensor]) -> Cloth: ...
 
-    def gallery(self, pipeline: Pipeline, table: dict[str, Rows], shown: list[Patch]) -> list[Json]:
-        """For each patch, the photo where it hid most without the defence, and most with it."""
-        clean, examples = table[self.bare.name][CLEAN].matched, []
-        for patch in shown:
-            lost = [clean - table[each.name][patch.name].matched for each in (self.bare, pipeline)]
-            for index in dict.fromkeys(int(np.lexsort((clean, each))[-1]) for each in lost):
-                photo = self.read(index)
-                attacked = self._attacked(patch, photo, index)
-                examples.append(example(patch.name, photo, attacked, self.bare, pipeline))
-        return examples
+    @abstractmethod
+    def picture_of(self, cloth: Cloth) -> Tensor | None: ...
 
-    def _attacked(self, patch: Patch, photo: Photo, index: int) -> Tensor:
-        return worn(patch, photo, self.plan, seed_from(self.seed, index))
+    @abstractmethod
+    def groups(self) -> list[Any]:
+        """All the scenes, a few at a time."""
+
+    @abstractmethod
+    def see(self, outfits: list[Outfit[Cloth]], group: Any) -> Any:
+        """What each pipeline finds in one group of scenes."""
+
+    @abstractmethod
+    def score(self, outfits: list[Outfit[Cloth]]) -> dict[str, Json]:
+        """Each defence's part of the report."""
+
+    @abstractmethod
+    def judge(self, settings: Json, defenses: dict[str, Json]) -> list[str]: ...
+
+    def session(self) -> AbstractContextManager[torch.Generator]:
+        return self.bare.victim.session(self.request.seed, self.bare.device)
+
+    def outfits(self) -> list[Outfit[Cloth]]:
+        made = [outfit for pipeline in self.pipelines for outfit in self.trained(pipeline)]
+        return [*self.controls, *made, *self.ready]
+
+    def trained(self, pipeline: Pipeline) -> list[Outfit[Cloth]]:
+        family: Family = "transfer" if pipeline.victim.defense is None else "aware"
+        effort = {name: getattr(self.effort, name) for name in ("steps", "warm_up", "batch_size")}
+        outfits = []
+        for name, options in self._searches(pipeline).items():
+            key = digest(pipeline.key, self.training_key, options, effort)
+            train = partial(self._train, name, pipeline, options | effort)
+            found = pipeline.journal.tensors(key, train)
+            cloth, blind = self.cloth_of(found), bool(found["blind"])
+            outfits.append(Outfit(name, family, cloth, pipeline.name, blind))
+        return outfits
+
+    def _searches(self, pipeline: Pipeline) -> dict[str, Json]:
+        """The outfits to train against a pipeline, as options of the search."""
+        defense = pipeline.victim.defense
+        if defense is None:
+            return {self.trained_name: {}}
+        bpda: dict[str, Json] = {f"BPDA through {pipeline.name}": {"through": "bpda"}}
+        if not hasattr(defense, "score"):
+            return bpda
+        hiding: dict[str, Json] = {f"hiding from {pipeline.name}": {"stealth": STEALTH}}
+        return hiding | bpda if self.effort.thorough else hiding
+
+    def _train(self, name: str, pipeline: Pipeline, options: Json) -> dict[str, Tensor]:
+        def on_step(step: int) -> None:
+            self.request.progress(step, self.effort.steps, f"Training: {name}")
+
+        on_step(0)
+        return self.search(pipeline, options | {"on_step": on_step})

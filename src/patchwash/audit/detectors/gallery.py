@@ -1,7 +1,5 @@
 """Pictures with the true boxes and those that a pipeline found."""
 
-from typing import Any
-
 from PIL import ImageDraw
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from patchwash.attacks.detector_patches import THRESHOLD
 from patchwash.audit.detectors.photos import Photo
 from patchwash.audit.detectors.pipeline import Pipeline
 from patchwash.audit.records import data_uri
+from patchwash.audit.report import Json
 from patchwash.images import to_picture
 from patchwash.models.detection_metrics import score_detections, select
 from patchwash.models.detector import Detections
@@ -19,7 +18,7 @@ _TRUE, _CROWD, _FOUND = "#00c8ff", "#a0a0a0", "#ffb000"
 
 def example(
     attack: str, photo: Photo, attacked: Tensor, bare: Pipeline, pipeline: Pipeline
-) -> dict[str, Any]:
+) -> Json:
     """One row of the gallery. Its first two pictures show what the bare detector finds."""
     victim, found = pipeline.victim, pipeline.detect(attacked)
     pictures = {

@@ -77,6 +77,13 @@ def load_photos(data: DetectorData, detector: Detector, label: int) -> Photos:
     return Photos(images, names, given, largest)
 
 
+def check_two(count: int) -> None:
+    if count < 2:
+        raise PatchwashError(
+            f"an audit needs at least 2 photos, not {count}: some to score, others to train on"
+        )
+
+
 def _in_memory(data: object) -> tuple[Images, list[Tensor] | None]:
     boxes = None
     if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[1], Tensor):

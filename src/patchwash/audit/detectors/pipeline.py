@@ -2,15 +2,17 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from patchwash.attacks.detector_patches import LOW_SCORE
 from patchwash.attacks.detector_victim import DetectorVictim
-from patchwash.audit.defenses import NO_DEFENSE, Defenses, defense_by_name, defense_modules
+from patchwash.audit.defenses import NO_DEFENSE, check_numbers, defense_by_name, defense_modules
 from patchwash.audit.journal import Journal
+from patchwash.audit.report import Json
+from patchwash.audit.request import Request
+from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.data.digest import digest, seed_from
 from patchwash.models.detection_metrics import select
 from patchwash.models.detector import Detections, Detector
@@ -37,7 +39,7 @@ class Pipeline:
     def detect(self, image: Tensor) -> Detections:
         """The boxes of the audited class in one 3 x H x W image, down to low scores."""
 
-        def compute() -> dict[str, Any]:
+        def compute() -> Json:
             with self.facing(image):
                 found = select(self.victim.detections(image[None].to(self.device), LOW_SCORE)[0])
             return {"boxes": found["boxes"].tolist(), "scores": found["scores"].tolist()}
@@ -54,25 +56,26 @@ class Pipeline:
 
 
 def prepare_pipelines(
-    detector: Detector, label: int, defenses: Defenses, sample: Tensor, journal: Journal, seed: int
+    detector: Detector, label: int, request: Request, sample: Tensor
 ) -> list[Pipeline]:
     """No defence, then the given ones. Each is tried on `sample`, a 3 x H x W image."""
-    device, shared = device_of(detector), digest(detector, label, seed)
-
-    def by_name(name: str) -> nn.Module | None:
-        module = defense_by_name(name)
-        return None if module is None else module.to(device)
-
+    device, shared = device_of(detector), digest(detector, label, request.seed)
+    journal, defenses = request.journal(device), request.defenses
+    if defenses is None:
+        defenses = {DEFAULT_METHOD: DEFAULT_METHOD}
     # Answers on a changed image tell of changed code, where weights do not.
     probe = sample[None].clone()
     corner = probe[..., : probe.shape[2] // 4, : probe.shape[3] // 4]
     corner.uniform_(generator=torch.Generator().manual_seed(0))
     pipelines = []
-    for name, module in [(NO_DEFENSE, None), *defense_modules(defenses, by_name)]:
+    for name, module in [(NO_DEFENSE, None), *defense_modules(defenses, defense_by_name, device)]:
         victim = DetectorVictim(detector, label, module)
         failure = "the detector fails" + f" behind defence {name!r}" * (module is not None)
         with isolated(failure), victim.session(0, device):
             defended = victim.defend(probe.to(device))
+            if module is None:
+                check_numbers("the detector", detector.candidates(defended).score_logits)
+            check_numbers(f"defence {name!r}", defended)
             found = victim.detections(probe.to(device), LOW_SCORE)[0]
         key = digest(shared, name, module, defended, *found.values())
         pipelines.append(Pipeline(name, victim, key, journal))

@@ -1,105 +1,22 @@
-"""A detector's findings, in plain words."""
+"""The sentences that the findings on patches and on garments share."""
 
-from collections.abc import Mapping, Sequence
-from operator import itemgetter
-from typing import Any
-
-from patchwash.audit.defenses import NO_DEFENSE
-from patchwash.audit.verdict import effect, percent
-
-Json = dict[str, Any]
-Counts = Sequence[int]  #: of the objects found in each photo
-
-INCONCLUSIVE = "inconclusive"
+from patchwash.audit.report import Json
+from patchwash.audit.verdict import percent, subject
 
 
-def compare(found: Counts, found_without: Counts) -> str:
-    """Whether the first pipeline finds more, photo by photo."""
-    pairs = list(zip(found, found_without, strict=True))
-    return effect(sum(a > b for a, b in pairs), sum(a < b for a, b in pairs))
-
-
-def doubts_about(blind: dict[str, bool], found: Mapping[str, Counts], control: str) -> list[str]:
-    """Why the attacks in `blind` do not show what an attacker can do. Empty if one really works."""
-    doubts = []
-    for attack, had_no_gradient in blind.items():
-        if had_no_gradient:
-            doubts.append(f'"{attack}" had no gradient to follow')
-        elif compare(found[control], found[attack]) == "helps":
-            return []
-        else:
-            doubts.append(f'"{attack}" did not clearly beat random pixels')
-    return doubts
-
-
-def inconclusive(subject: str, doubts: list[str], worst: Json) -> str:
+def inconclusive(name: str, summary: Json) -> str:
     return (
-        f"{subject}, the result is inconclusive: {'; '.join(doubts)}. The worst-case recall of "
-        f"{percent(worst)} is no evidence of robustness. A stronger preset or more photos may "
-        "settle it."
+        f"{subject(name)}, the result is inconclusive: {'; '.join(summary['doubts'])}. The "
+        f"worst-case recall of {percent(summary['worst_case_recall'])} is no evidence of "
+        "robustness. A stronger preset or more photos may settle it."
     )
 
 
-def judge(settings: Json, defenses: dict[str, Json]) -> list[str]:
-    bare = defenses[NO_DEFENSE]
-    others = [_defended(name, each, bare) for name, each in defenses.items() if each is not bare]
-    return [_bare(bare), *others, _scope(settings, bare)]
-
-
-def _bare(bare: Json) -> str:
-    clean, worst = bare["attacks"]["clean"], bare["worst_case"]
-    lowest = min(
-        (row["ap50"] for row in (worst, *bare["attacks"].values())), key=itemgetter("value")
-    )
-    fall = (
-        f"take recall from {percent(clean['recall'])} to {percent(worst['recall'])}, and AP50 "
-        f"from {percent(clean['ap50'])} to {percent(lowest)}. Random pixels leave a recall "
-        f"of {percent(bare['attacks']['random patch']['recall'])}."
-    )
-    if bare["doubts"]:
-        said = inconclusive("Without a defence", bare["doubts"], worst["recall"])
-        return f"{said} The patches that were tried {fall}"
-    return f"Without a defence, patches {fall}"
-
-
-def _defended(name: str, defended: Json, bare: Json) -> str:
-    worst = defended["worst_case_recall"]
+def worst_case(name: str, defended: Json, bare: Json, outcome: str) -> str:
     if defended["doubts"]:
-        said = [inconclusive(f"With {name}", defended["doubts"], worst)]
-    else:
-        said = [
-            f"Against an attacker who knows it, {name} {defended['outcome']} (recall "
-            f"{percent(worst)} with it, {percent(bare['worst_case_recall'])} without)."
-        ]
-    if won := defended["won_back"]:
-        low, high = won["interval"]
-        said.append(
-            f"It wins back {percent(won)} ({low:.0%} to {high:.0%}) of the recall lost to "
-            "patches made without knowing it."
-        )
-    with_it, without = (each["attacks"]["clean"]["ap"]["value"] for each in (defended, bare))
-    return " ".join([*said, f"Clean AP is {with_it:.1%} with it, {without:.1%} without."])
-
-
-def _scope(settings: Json, bare: Json) -> str:
-    size = settings["size"]
-    said = (
-        f"These figures are for {settings['objects']} objects of class {settings['class']} in "
-        f"{settings['images']} whole photos"
-        + f", which the detector saw with a short side of {size} px" * bool(size)
-        + " (the preset's size: set the one that you deploy)" * settings["size_from_preset"]
+        return inconclusive(name, defended)
+    with_it, without = (percent(each["worst_case_recall"]) for each in (defended, bare))
+    return (
+        f"Against an attacker who knows it, {name} {outcome} (recall {with_it} with it, "
+        f"{without} without)."
     )
-    if settings["labels"] == "detector":
-        return (
-            f"{said}. There were no labels, so the detector's own clean output stands in: its "
-            "clean scores are perfect by definition."
-        )
-    said += ", against the given labels."
-    clean = bare["attacks"]["clean"]
-    apart = percent(clean["ap50_without_unlabelled"])
-    if apart != percent(clean["ap50"]):
-        said += (
-            f" Sure boxes away from every label ({settings['unlabelled']}) count as false alarms; "
-            f"if they are unlabelled objects, clean AP50 is {apart}."
-        )
-    return said

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.attacks.garment_recall import empty_backdrops
-from patchwash.audit.detectors.photos import DetectorData, load_photos
+from patchwash.audit.detectors.photos import DetectorData, check_two, load_photos
 from patchwash.data.boxed import BoxedImages
 from patchwash.data.digest import digest
 from patchwash.data.pictures import find_pictures
-from patchwash.errors import PatchwashError
 from patchwash.scene.backdrops import MOST, Backdrops
 
 
@@ -30,12 +29,7 @@ def load_backgrounds(
     if isinstance(data, BoxedImages):
         data = BoxedImages(data.paths, None)  # labels play no part
     photos = replace(load_photos(data, victim.detectors[0], victim.labels[0]), largest=side)
-    total = len(photos.names)
-    if total < 2:
-        raise PatchwashError(
-            f"an audit needs a folder of at least 2 photos, and found {total}: some to score, "
-            "others to train on"
-        )
+    check_two(total := len(photos.names))
 
     def part(numbers: range) -> Backgrounds:
         images = [photos.image(number) for number in numbers[:MOST]]

@@ -1,8 +1,9 @@
 """The findings on whole garments, in plain words."""
 
 from patchwash.audit.defenses import NO_DEFENSE
-from patchwash.audit.detectors.verdict import Json, inconclusive
-from patchwash.audit.garments.wardrobe import PLAIN, RANDOM, TRAINED
+from patchwash.audit.detectors.garments.wardrobe import PLAIN, RANDOM, TRAINED
+from patchwash.audit.detectors.verdict import inconclusive, worst_case
+from patchwash.audit.report import Json
 from patchwash.audit.verdict import percent
 
 _OUTCOMES = {
@@ -30,7 +31,7 @@ def _bare(bare: Json) -> str:
     )
     worst = bare["worst_case_recall"]
     if bare["doubts"]:
-        return f"{inconclusive('Without a defence', bare['doubts'], worst)} The {found}."
+        return f"{inconclusive(NO_DEFENSE, bare)} The {found}."
     return f"Without a defence, the {found}. The worst case is {percent(worst)}."
 
 
@@ -38,14 +39,7 @@ def _defended(name: str, defended: Json, bare: Json) -> str:
     def both(garment: str) -> str:
         return f"{_recall(defended, garment)} with it, {_recall(bare, garment)} without"
 
-    worst = defended["worst_case_recall"]
-    if defended["doubts"]:
-        said = [inconclusive(f"With {name}", defended["doubts"], worst)]
-    else:
-        said = [
-            f"Against an attacker who knows it, {name} {_OUTCOMES[defended['outcome']]}: recall is "
-            f"{percent(worst)} with it, {percent(bare['worst_case_recall'])} without."
-        ]
+    said = [worst_case(name, defended, bare, _OUTCOMES.get(defended["outcome"], ""))]
     effect = defended["attacks"][TRAINED]["effect"]
     said.append(f"Against a garment made without knowing it, it {effect} ({both(TRAINED)}).")
     for garment, worn in _CONTROLS.items():

@@ -1,22 +1,20 @@
 """From detections to figures with intervals. Photos are the independent draws, not objects."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 from torchvision.ops import box_area, box_iou
 
 from patchwash.attacks.detector_patches import THRESHOLD
-from patchwash.audit.detectors.verdict import compare
+from patchwash.audit.detectors.summary import ratio
 from patchwash.audit.intervals import jackknife
+from patchwash.audit.report import Json
 from patchwash.data.objects import Objects
 from patchwash.models.detection_metrics import DetectionScores, score_detections, select
 from patchwash.models.detector import Detections
-
-Json = dict[str, Any]
 
 _GROUPS = 8  # of photos: AP is too slow to leave out one photo at a time
 
@@ -112,33 +110,3 @@ class Row:
             )
             for some in (everyone, *(np.delete(everyone, group).tolist() for group in groups))
         ]
-
-
-def ratio(parts: np.ndarray, wholes: np.ndarray, repeats: int = 1) -> Json | None:
-    """Of two sums over photos, in which each object is counted `repeats` times."""
-    part, whole = int(parts.sum()), int(wholes.sum())
-    if whole <= 0:
-        return None
-    pairs = zip(parts.tolist(), wholes.tolist(), strict=True)
-    left_out = [(part - p) / (whole - w) for p, w in pairs if whole > w and (p or w)]
-    return jackknife(part / whole, left_out, math.ceil(whole / repeats))
-
-
-class Counted(Protocol):
-    @property
-    def matched(self) -> np.ndarray:
-        """The objects found in each photo or view."""
-
-
-def won_back(clean: Counted, pairs: Iterable[tuple[Counted, Counted]]) -> Json | None:
-    """Of the recall that the bare detector loses, over attacks given as (bare, defended).
-
-    Attacks that do not clearly hurt it are left out: a share of their loss would be noise.
-    """
-    found = clean.matched.tolist()
-    pairs = [(b, d) for b, d in pairs if compare(found, b.matched.tolist()) == "helps"]
-    if not pairs:
-        return None
-    counts = np.array([(d.matched - b.matched, clean.matched - b.matched) for b, d in pairs])
-    won, lost = counts.sum(0)
-    return ratio(won, lost, len(counts))
