@@ -64,7 +64,7 @@ def test_every_setting_has_an_option(cli):
         listed = cli("attack", method, "--help").out
         for name in names - {"label", "on_step", "bfloat16"}:
             assert f"--{name.replace('_', '-')} " in listed
-        assert "--neighbours" not in listed and ("--tile" in listed) == (method == "garment")
+        assert "--neighbours" not in listed and ("--tile-size" in listed) == (method == "garment")
 
 
 def test_a_garment_is_saved_and_hides_the_figure_when_read_again(attack):
@@ -106,7 +106,7 @@ def test_a_logo_takes_a_stencil_and_reports_the_views_that_face_it(attack):
         (("--distance", "500,600"), "keen", "nothing to hide"),
         ((), "channels", "detector"),
         (("--distance", "3"), "keen", "two numbers"),
-        (("--texture", "atlas", "--tile", 0.5), "keen", "need texture='uv'"),
+        (("--texture-kind", "atlas", "--tile-size", 0.5), "keen", "need texture='uv'"),
         (("--stealth", 1), "keen", "needs a defence"),
     ],
 )

@@ -51,7 +51,7 @@ COMMON = ("--model", "net.py:make", "--data", "data", "-o", "out")
     "arguments",
     [
         ("lavan", "--patch-size", 8, "--shape", "round", "--target", "bee"),
-        ("lavan", "--patch-size", 8, "--patches", 4, "--camera", "--steps", 5, "--print-size", 30),
+        ("lavan", "--patch-size", 8, "--patch-count=4", "--camera", "--steps=5", "--print-size=30"),
         ("universal_patch", "--patch-size", 8, "--steps", 5, "--defense", "tvr", "--stealth", 1),
         ("patch-search", "--patch-size", 6, "--queries", 20),
         ("eot-image", "--eps", "8/255", "--steps", 3, "--limit", 4),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from patchwash.attacks.batch import Batch
+from patchwash.attacks.checkpoint import resumable_steps
 from patchwash.attacks.goals import Goal
 from patchwash.attacks.rules import Adam, Rule
 from patchwash.attacks.victim import Through, Victim
@@ -100,17 +101,29 @@ class Descent:
         return Found(self.threat.finish(best, batch.images), queries, blind, best_loss, success)
 
     def in_expectation(
-        self, start: Tensor, sample: Callable[[], Batch], generator: torch.Generator
+        self,
+        start: Tensor,
+        sample: Callable[[], Batch],
+        generator: torch.Generator,
+        *learned: Tensor,
     ) -> Found:
-        """A new scene at every step. Row r meets images r, r + rows, ... of each sampled batch."""
+        """A new scene at every step. Row r meets images r, r + rows, ... of each sampled batch.
+
+        `learned` is what `sample` remembers from step to step, for a checkpoint to keep.
+        """
         rule = self.rule(self.threat, start, self.steps, self.step_size)
         current, best = start, start.clone()
         best_loss = start.new_full((len(start),), math.inf)
         memory = max(1, round(_SMOOTHING * self.steps))
         recent = best_loss[:, None].repeat(1, memory)
         queries, blind_steps = (torch.zeros_like(best_loss, dtype=torch.long) for _ in range(2))
+
+        def state() -> list[Tensor]:
+            own = current, best, best_loss, recent, queries, blind_steps
+            return [*own, *rule.tensors(), *learned]
+
         batch = sample()
-        for step in range(self.steps):
+        for step in resumable_steps(self.steps, generator, state):
             batch = sample() if step else batch
             draws = self.threat.draw(len(batch), generator, batch.images.device)
             recent[:, step % memory], met, gradient, usable = self._assess(current, batch, draws)

@@ -11,20 +11,19 @@ from torch import Tensor
 from patchwash.attacks.crops import SMALLEST, Crops, large_enough
 from patchwash.attacks.detector_patches import Plan, own_boxes, try_on
 from patchwash.attacks.detector_victim import DetectorVictim
-from patchwash.attacks.files import CPU, Run, save_example, save_results
 from patchwash.attacks.recipe import against_defense
+from patchwash.attacks.result import PASS_AS_DEFENSE, check_trained
+from patchwash.attacks.run import EXAMPLES, Run
 from patchwash.attacks.wearing import Trained
 from patchwash.data.boxed import BoxedImages
-from patchwash.data.patch_file import save_patch, save_printable
+from patchwash.data.patch_file import save_patch
 from patchwash.data.pictures import read_rgb
 from patchwash.errors import PatchwashError
-from patchwash.models.isolation import isolated
 from patchwash.threats.on_boxes import OnBoxes
 from patchwash.threats.pattern import Size, with_long_side
 from patchwash.threats.printed import Printed
 
 _MOST_HELD_OUT = 200  # photos: measuring must not outlast training
-_EXAMPLES = 8
 
 
 def attack_photos(
@@ -34,10 +33,9 @@ def attack_photos(
     victim, search, size = run.victim, plan.search, run.recipe["size"]
     assert isinstance(victim, DetectorVictim)
     against_defense(plan.goal, victim, search.stealth, search.through)  # refuses before any work
-    device = victim.device
-    with victim.session(run.recipe["seed"], device) as generator:
-        with isolated("the detector fails" + " behind this defence" * (victim.defense is not None)):
-            victim.detections(torch.full((1, 3, size, size), 0.5, device=device), 0.5)
+    with victim.session(run.recipe["seed"], run.device) as generator:
+        with victim.on_trial():
+            victim.detections(torch.full((1, 3, size, size), 0.5, device=run.device), 0.5)
         boxes = _boxes(run, victim, photos)
         tested, rest = _split(boxes, victim.class_name)
         seen = max(1, (search.warm_up + search.steps) * search.batch_size)
@@ -52,13 +50,11 @@ def attack_photos(
                 f"the detector finds none of the {len(held_out)} held-out objects even without a "
                 "patch, so there is nothing to hide: check --class, --size and the labels"
             )
-
-        def report(step: int) -> None:
-            run.on_progress(step, search.steps, "Training")
-
-        run.on_progress(0, search.steps, "Warming up" if search.warm_up else "Training")
-        reporting = replace(plan, search=replace(search, on_step=report))
-        printed = save_pattern(run, reporting.train(victim, training, generator), export_size)
+        first = "Warming up" if search.warm_up else "Training"
+        with run.training(search.steps, *boxes, before=first) as on_step:
+            reporting = replace(plan, search=replace(search, on_step=on_step))
+            trained = reporting.train(victim, training, generator)
+        printed = _save_pattern(run, trained, export_size)
         for kind, pattern in (("random", printed.control("random")), ("attacked", printed)):
             found[kind] = _measure(run, victim, held_out, plan.wear(pattern), kind)
     results: dict[str, Any] = {kind: _shares(rows) for kind, rows in found.items()}
@@ -69,31 +65,25 @@ def attack_photos(
         | {kind: rows[row] for kind, rows in found.items()}
         for row, (photo, number) in enumerate(held_out.objects)
     ]
-    return save_results(run, results)
+    return run.save_results(results)
 
 
-def save_pattern(run: Run, trained: Trained, export_size: int | Size | None) -> Printed:
+def _save_pattern(run: Run, trained: Trained, export_size: int | Size | None) -> Printed:
     """Write patch.png and, if asked for, patch-texture.png and a PDF of the last of them."""
-    if trained.blind:
-        raise PatchwashError(
-            "the gradient was missing, zero or NaN, so nothing could be trained, which is no sign "
-            "of robustness: pass the blocking step as --defense (for BPDA)"
-        )
-    run.make_room()
+    check_trained(trained.blind, PASS_AS_DEFENSE)
     pattern, parameters = trained.pattern, trained.parameters
     printed = Printed.of(pattern, parameters)
-    colours, outline = printed.colours.to(CPU), printed.alpha.to(CPU)
+    colours, outline = printed.colours, printed.alpha
     run.recipe.update(printed.describe())
     save_patch(run.output / "patch.png", colours, outline, run.recipe)
     if export_size:
         if isinstance(export_size, int):
             export_size = with_long_side(colours.shape, export_size)
-        colours = pattern.picture(parameters, export_size).to(CPU)
-        outline = pattern.outline(parameters, export_size).to(CPU)
+        colours = pattern.picture(parameters, export_size)
+        outline = pattern.outline(parameters, export_size)
         recipe = run.recipe | {"tiles": False}  # at most sizes it ends in mid-tile
         save_patch(run.output / "patch-texture.png", colours, outline, recipe)
-    if run.print_size:
-        save_printable(run.output / "patch.pdf", colours[None], outline, run.print_size)
+    run.save_print("patch", colours[None], outline)
     return printed
 
 
@@ -107,7 +97,10 @@ def _boxes(run: Run, victim: DetectorVictim, photos: BoxedImages) -> list[Tensor
             run.on_progress(number, len(photos), "Finding objects")
             yield photos.images[number]
 
-    return own_boxes(victim, counted())
+    kept = run.checkpoint.value(
+        "boxes", lambda: [each.tolist() for each in own_boxes(victim, counted())]
+    )
+    return [torch.tensor(each).view(-1, 4) for each in kept]
 
 
 def _split(boxes: list[Tensor], class_name: str) -> tuple[list[int], list[int]]:
@@ -134,8 +127,8 @@ def _measure(
     run.on_progress(0, len(crops), f"Measuring, {kind}")
     for part in try_on(victim, crops, threat, run.recipe["seed"]):
         if kind == "attacked":
-            for number, image in zip(range(len(rows), _EXAMPLES), part.images, strict=False):
-                save_example(run, number, image)
+            for number, image in zip(range(len(rows), EXAMPLES), part.images, strict=False):
+                run.save_image(number, image)
         pairs = zip(part.found(0.5).tolist(), part.found(0.1).tolist(), strict=True)
         rows += [{"found_50": well, "found_10": at_all} for well, at_all in pairs]
         run.on_progress(len(rows), len(crops), f"Measuring, {kind}")

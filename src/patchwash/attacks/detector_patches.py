@@ -16,7 +16,7 @@ from torch import Tensor
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.crops import Crops
 from patchwash.attacks.detector_victim import DetectorVictim
-from patchwash.attacks.result import PatchResult
+from patchwash.attacks.result import PASS_AS_DEFENSE, PatchResult
 from patchwash.attacks.vanish import Vanish
 from patchwash.attacks.wearing import Search, Trained, shared_out, train_pattern
 from patchwash.errors import PatchwashError, check_choice
@@ -57,6 +57,8 @@ METHODS: dict[str, dict[str, Any]] = {
 class DetectorResult(PatchResult):
     """One entry per object, in its crop. `success`: no box is left that overlaps it at IoU 0.1."""
 
+    REMEDY = PASS_AS_DEFENSE
+
     boxes: Tensor  #: N x 4: the object in its crop
     found: Tensor  #: a box still overlaps it at IoU 0.5, so the mean is the recall
     found_clean: Tensor  #: likewise, without the patch
@@ -95,6 +97,8 @@ class Plan:
     @classmethod
     def of(cls, method: str, **options: Any) -> "Plan":
         check_choice("method", method, METHODS)
+        if options.get("tv_weight") == 0:  # a method's floor goes with its weight
+            options.setdefault("tv_floor", 0.0)
         options = METHODS[method] | options
         patch_size = options.pop("patch_size", 64)
         look, goal, search, worn = shared_out(options, Look, Vanish, Search, OnBoxes)

@@ -1,6 +1,7 @@
 """Object detectors under attack, and what they make of a scene."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +13,7 @@ from patchwash.attacks.victim import Through, Victim
 from patchwash.errors import PatchwashError
 from patchwash.models.detector import Candidates, Detections, Detector
 from patchwash.models.hardware import weight_of
+from patchwash.models.isolation import isolated
 from patchwash.threats.threat import Attacked
 
 
@@ -42,6 +44,10 @@ class DetectorVictim(Victim):
         self.labels = [first.label_of(label)]
         self.labels += [each.label_of(self.class_name) for each in self.detectors[1:]]
         self._quick: list[Callable[[Tensor], Candidates]] = []
+
+    def on_trial(self) -> AbstractContextManager[None]:
+        """Around its first use, so that a pipeline which cannot run is refused in a line."""
+        return isolated("the detector fails" + " behind this defence" * (self.defense is not None))
 
     def detections(self, images: Tensor, threshold: float) -> list[Detections]:
         """The real pipeline's objects of the class in each image: those that any detector finds."""

@@ -1,111 +1,87 @@
 """Attack a labelled data set a chunk at a time, and save what comes out."""
 
-import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from patchwash.attacks.batch import chunk_size, read_batch
+from patchwash.attacks.batch import Batch, chunk_size, read_batch
 from patchwash.attacks.oracle import Oracle
 from patchwash.attacks.result import PatchResult, Result, even_if_blind
-from patchwash.attacks.victim import Victim
-from patchwash.data.atomic import atomic_path, write_atomically
+from patchwash.attacks.run import Run
+from patchwash.data.atomic import write_atomically
+from patchwash.data.digest import digest
 from patchwash.data.labelled import LabelledImages
-from patchwash.data.patch_file import save_patch, save_printable
-from patchwash.images import round_to_8_bits, to_picture
+from patchwash.images import round_to_8_bits
 
-FORMAT_VERSION = 1
-CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class Run:
-    victim: Victim
-    output: Path
-    recipe: dict[str, Any]  #: stored with the results; it has the "target" and the "seed"
-    earlier: list[Path]  #: the files of a run that this one replaces
-    print_size: float | None
-    on_progress: Callable[[float, float, str], None]
-
-    def make_room(self) -> None:
-        """Called once there is something to write, so that a refused run loses nothing."""
-        while self.earlier:
-            self.earlier.pop().unlink()
+Attack = Callable[..., Result]
+Row = dict[str, Any]
 
 
-def attack_files(
-    attack: Callable[..., Result], run: Run, data: LabelledImages, keep_patches: bool
-) -> list[dict[str, Any]]:
+def attack_files(attack: Attack, run: Run, data: LabelledImages, keep_patches: bool) -> list[Row]:
     """Write images/ with its labels.csv, each image's patch, and results.json; return its rows."""
-    victim, output, recipe = run.victim, run.output, run.recipe
-    aim = {} if recipe["target"] is None else {"target": recipe["target"]}
-    size, oracle = chunk_size(data[0][0], 16), Oracle(victim)
-    rows: list[dict[str, Any]] = []
+    size, oracle = chunk_size(data[0][0], 16), Oracle(run.victim)
+
+    def chunk(numbers: range) -> list[Row]:
+        batch = read_batch(data, numbers, run.device, run.recipe["target"])
+        names = [data.names[number] for number in numbers]
+        key = digest(names, batch.images, batch.labels)
+
+        def compute() -> dict[str, Any]:
+            found = _attack_chunk(attack, run, oracle, batch, numbers[0], keep_patches)
+            described = zip(numbers, names, found, strict=True)
+            rows = [{"file": f"{n:05d}.png", "source": name} | row for n, name, row in described]
+            return {"key": key, "rows": rows}
+
+        def valid(kept: dict[str, Any]) -> bool:
+            saved = (run.output / "images" / row["file"] for row in kept["rows"])
+            return kept["key"] == key and all(path.exists() for path in saved)
+
+        return run.checkpoint.value(f"images-{numbers[0]}", compute, valid)["rows"]
+
+    rows: list[Row] = []
     for first in range(0, len(data), size):
-        batch = read_batch(data, range(len(data))[first : first + size], CPU, recipe["target"])
-        seed = recipe["seed"] + first
-        result = even_if_blind(attack)(victim, batch.images, batch.labels, seed=seed, **aim)
-        run.make_room()
-        saved = round_to_8_bits(result.images)
-        with oracle.session(seed, CPU):
-            before, after = oracle.classes(batch.images), oracle.classes(saved)
-        success = oracle.won(after, batch) & result.distance.isfinite()
-        for row in range(len(batch)):
-            stem, distance = f"{first + row:05d}", float(result.distance[row])
-            save_example(run, first + row, saved[row])
-            if isinstance(result, PatchResult) and keep_patches:
-                path = output / "patches" / f"{stem}.png"
-                save_patches(path, result.patch[row], result.outline, recipe, run.print_size)
-            rows.append(
-                {
-                    "file": f"{stem}.png",
-                    "source": data.names[first + row],
-                    "label": data.labels[first + row],
-                    "clean_prediction": int(before[0, row]),
-                    "prediction": int(after[0, row]),
-                    "success": bool(success[row]),
-                    "inconclusive": bool(result.inconclusive[row]),
-                    "distance": distance if math.isfinite(distance) else None,
-                    "queries": int(result.queries[row]),
-                }
-            )
+        rows += chunk(range(len(data))[first : first + size])
         run.on_progress(len(rows), len(data), "Attacking")
+    for path in run.output.glob("*/[0-9]*"):  # the stopped run may have had more images
+        if int(path.stem.partition("-")[0]) >= len(rows):
+            path.unlink()
     table = "file,label\n" + "".join(f"{row['file']},{row['label']}\n" for row in rows)
-    write_atomically(output / "images" / "labels.csv", table.encode())
-    save_results(run, {"images": rows})
+    write_atomically(run.output / "images" / "labels.csv", table.encode())
+    run.save_results({"images": rows})
     return rows
 
 
-def save_example(run: Run, number: int, image: Tensor) -> None:
-    with atomic_path(run.output / "images" / f"{number:05d}.png") as partial:
-        to_picture(image).save(partial, "PNG", compress_level=1)
+def _attack_chunk(
+    attack: Attack, run: Run, oracle: Oracle, batch: Batch, first: int, keep_patches: bool
+) -> list[Row]:
+    seed, target = run.recipe["seed"] + first, run.recipe["target"]
+    aim = {} if target is None else {"target": target}
+    result = even_if_blind(attack)(run.victim, batch.images, batch.labels, seed=seed, **aim)
+    saved = round_to_8_bits(result.images)
+    with oracle.session(seed, run.device):
+        before, after = oracle.classes(batch.images), oracle.classes(saved)
+    for row, image in enumerate(saved.cpu()):
+        run.save_image(first + row, image)
+        if isinstance(result, PatchResult) and keep_patches:
+            run.save_patches(f"patches/{first + row:05d}", result.patch[row], result.outline)
+    columns = {
+        "label": batch.labels.tolist(),
+        "clean_prediction": before[0].tolist(),
+        "prediction": after[0].tolist(),
+        "success": (oracle.won(after, batch) & result.distance.isfinite()).tolist(),
+        "inconclusive": result.inconclusive.tolist(),
+        "distance": [each if math.isfinite(each) else None for each in result.distance.tolist()],
+        "queries": result.queries.tolist(),
+    }
+    return [{name: each[row] for name, each in columns.items()} for row in range(len(batch))]
 
 
-def save_results(run: Run, results: dict[str, Any]) -> dict[str, Any]:
-    whole = {"format_version": FORMAT_VERSION, "recipe": run.recipe, **results}
-    write_atomically(run.output / "results.json", json.dumps(whole, indent=1).encode())
-    return whole
-
-
-def start_for(oracle: Oracle, data: LabelledImages, target: int, seed: int) -> Tensor | None:
+def start_for(run: Run, data: LabelledImages) -> Tensor | None:
     """An image of the target class that the model takes for one."""
-    with oracle.session(seed, CPU):
-        images = (data[n][0][None] for n, label in enumerate(data.labels) if label == target)
+    oracle, target = Oracle(run.victim), run.recipe["target"]
+    rows = (number for number, label in enumerate(data.labels) if label == target)
+    with oracle.session(run.recipe["seed"], run.device):
+        images = (data[number][0][None].to(run.device) for number in rows)
         return next((image for image in images if (oracle.classes(image) == target).all()), None)
-
-
-def save_patches(
-    path: Path, patch: Tensor, outline: Tensor, recipe: dict[str, Any], print_size: float | None
-) -> None:
-    """One PNG for each of several patches, and one PDF for all of them."""
-    patches = patch.reshape(-1, *patch.shape[-3:])
-    for number, colours in enumerate(patches, 1):
-        name = path if len(patches) == 1 else path.with_stem(f"{path.stem}-{number}")
-        save_patch(name, colours, outline, recipe)
-    if print_size:
-        save_printable(path.with_suffix(".pdf"), patches, outline, print_size)

@@ -18,7 +18,7 @@ from patchwash.attacks.garment_recall import (
     garment_texture,
     measure_garment,
 )
-from patchwash.attacks.result import Result
+from patchwash.attacks.result import PASS_AS_DEFENSE, Result
 from patchwash.attacks.vanish import Vanish
 from patchwash.attacks.viewpoints import Director, Reported, Viewpoints
 from patchwash.attacks.wearing import Search, shared_out, train_pattern
@@ -62,6 +62,8 @@ class Fitting:
 @dataclass(frozen=True)
 class GarmentResult(Result):
     """One entry per test view. `success`: no box is left that overlaps the figure at IoU 0.1."""
+
+    REMEDY = PASS_AS_DEFENSE
 
     texture: Tensor  #: 3 x H x H in 8 bits: what was judged, and what is saved
     region: Tensor  #: H x H: where it is printed
@@ -118,8 +120,9 @@ def fit(
             draws = torch.rand(search.batch_size, generator=generator).tolist()
             return Batch(training.pick(draws, device), director.choose(len(draws), generator))
 
+        aim = Reported(goal, director)
         trained = train_pattern(
-            victim, look, layout.piece, wear, Reported(goal, director), search, sample, generator
+            victim, look, layout.piece, wear, aim, search, sample, generator, director.losses
         )
         texture = wear(trained.pattern).texture(trained.parameters)
         ink = layout.ink(trained.pattern.outline(trained.parameters))[0]

@@ -9,16 +9,14 @@ from torch import Tensor
 from torchvision.utils import draw_bounding_boxes
 
 from patchwash.attacks.detector_victim import DetectorVictim
-from patchwash.attacks.files import Run, save_example, save_results
 from patchwash.attacks.fitting import SEARCH, GarmentResult
 from patchwash.attacks.garment_recall import Example, GarmentRecall, measure_garment
 from patchwash.attacks.garments import LOGO_DEFAULTS, logo_3d
+from patchwash.attacks.run import EXAMPLES, Run
 from patchwash.attacks.viewpoints import Viewpoints
 from patchwash.errors import PatchwashError
-from patchwash.models.isolation import isolated
 from patchwash.scene.backdrops import Photos
 
-EXAMPLES = 8
 _TRUE, _FOUND = "#00c8ff", "#ffb000"
 
 
@@ -31,19 +29,15 @@ def attack_figure(
     assert isinstance(victim, DetectorVictim)
     distance = Viewpoints(distance=options.get("distance", Viewpoints.distance)).test_distance
     scenes = {"backgrounds": photos, "size": options["size"], "distances": distance}
-    with isolated("the detector fails" + " behind this defence" * (victim.defense is not None)):
+    with victim.on_trial():
         plain = measure_garment(victim, "plain", azimuths=EXAMPLES, repeats=1, **scenes)
     if not plain.recall:
         raise PatchwashError(
             f"the detector finds no {victim.class_name!r} in the plainly dressed figure, so there "
             "is nothing to hide: check --class, --size and --distance"
         )
-
-    def report(step: int) -> None:
-        run.on_progress(step, steps, "Training" if step < steps else "Measuring")
-
-    run.on_progress(0, steps, "Preparing")
-    result = attack(victim.detectors, photos, label=victim.labels[0], on_step=report, **options)
+    with run.training(steps) as step:
+        result = attack(victim.detectors, photos, label=victim.labels[0], on_step=step, **options)
     run.recipe.update(result.recipe | run.recipe)
     measured = {"plain": result.plain, "random": result.random, "attacked": result.worn}
     facing = torch.tensor([azimuth in result.facing for azimuth in result.worn.azimuths])
@@ -54,17 +48,11 @@ def attack_figure(
         | {kind: _hits(each, number) for kind, each in measured.items()}
         for number, view in enumerate(result.worn.examples)
     ]
-    run.make_room()
-    results = save_results(run, results)
     replace(result, recipe=run.recipe).save_texture(run.output / "texture.png")
     result.save_panels(run.output / "panels.pdf")
-    for number in example_numbers(len(result.worn.examples)):
-        save_example(run, number, _with_boxes(result.worn.examples[number]))
-    return results
-
-
-def example_numbers(views: int) -> set[int]:
-    return {n * views // EXAMPLES for n in range(EXAMPLES)}
+    examples = result.worn.examples
+    run.save_examples(len(examples), lambda number: _with_boxes(examples[number]))
+    return run.save_results(results)
 
 
 def _shares(measured: GarmentRecall, facing: Tensor) -> dict[str, float | None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from patchwash.attacks.batch import Batch, Classes, pass_size
 from patchwash.attacks.job import Job, Options, job_for
 from patchwash.attacks.oracle import BlackBox, Oracle
-from patchwash.attacks.result import GradientError, Result
+from patchwash.attacks.result import GradientError, R, Result
 from patchwash.errors import check_at_least
 from patchwash.threats.ball import Norm, size_of
 
@@ -34,7 +34,7 @@ class NoAnswerError(GradientError):
         )
 
     @classmethod
-    def check(cls, result: Result, advice: str = _USE_LABELS) -> Result:
+    def check(cls, result: R, advice: str = _USE_LABELS) -> R:
         if result.inconclusive.any():
             raise cls(result, advice)
         return result

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from patchwash.attacks.oracle import Oracle
@@ -15,21 +16,21 @@ from patchwash.models.fit import load_data_for
 from patchwash.models.user_code import class_names_of, preprocess_of
 
 
-def load_data_for_any(model: nn.Module, path: Path) -> LabelledImages:
+def load_data_for_any(model: nn.Module, path: Path, device: torch.device) -> LabelledImages:
     """As `load_data_for`, which insists on scores."""
     try:
         return load_data_for(model, path)
     except PatchwashError:
         listing, oracle = list_labelled(path), Oracle(model)
         preprocess = preprocess_of(model) or preprocess_for(listing)
-        sample = preprocess(listing.read(0))[None]
+        sample = preprocess(listing.read(0))[None].to(device)
         if not _gives_labels(oracle, sample):
             raise
     names = class_names_of(model)
     count = len(names) if names else _class_count(listing)
     images = read_listing(listing, preprocess, names, count)
-    with oracle.session(0, sample.device):
-        check_above_chance(lambda some: oracle.classes(some)[0], images, max(2, count))
+    with oracle.session(0, device):
+        check_above_chance(lambda some: oracle.classes(some.to(device))[0], images, max(2, count))
     return images
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchwash.attacks.files import Run, save_example, save_results
-from patchwash.attacks.garment_files import example_numbers
+from patchwash.attacks.run import Run
 from patchwash.attacks.textured_mesh import STEPS, eot_3d
 from patchwash.data.atomic import write_atomically
 from patchwash.scene.mesh import Mesh
@@ -17,12 +16,8 @@ from patchwash.scene.textures import UVTexture
 
 def attack_meshes(run: Run, meshes: list[Mesh], options: dict[str, Any]) -> dict[str, Any]:
     """Write each mesh with its texture, a few views and results.json; return what that holds."""
-    steps = options.get("steps", STEPS)
-
-    def report(step: int) -> None:
-        run.on_progress(step, steps, "Training" if step < steps else "Measuring")
-
-    result = eot_3d(run.victim, meshes, on_step=report, **options)
+    with run.training(options.get("steps", STEPS)) as on_step:
+        result = eot_3d(run.victim, meshes, on_step=on_step, **options)
     run.recipe.update(result.recipe | run.recipe)
     result.recipe.update(run.recipe)
     fooled = {"plain": result.success_clean, "random": result.success_random}
@@ -33,17 +28,14 @@ def attack_meshes(run: Run, meshes: list[Mesh], options: dict[str, Any]) -> dict
         {kind: bool(each[view]) for kind, each in fooled.items()} | {"lab_distance": distance}
         for view, distance in enumerate(result.distance.tolist())
     ]
-    run.make_room()
-    results = save_results(run, results)
     for number, mesh in enumerate(result.meshes):
         ending = f"-{number + 1}" * (len(meshes) > 1)
         picture = run.output / f"texture{ending}.png"
         if isinstance(mesh.texture, UVTexture):
             result.save_texture(picture, number)
         save_obj(run.output / f"mesh{ending}.obj", mesh, picture.name)
-    for number in example_numbers(len(result.images)):
-        save_example(run, number, result.images[number])
-    return results
+    run.save_examples(len(result.images), result.images.__getitem__)
+    return run.save_results(results)
 
 
 def save_obj(path: Path, mesh: Mesh, picture: str) -> None:

@@ -11,7 +11,7 @@ from patchwash.attacks.descent import Found
 from patchwash.attacks.inquiry import NoAnswerError
 from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.attacks.recipe import PatchRecipe
-from patchwash.attacks.result import GradientError, PatchResult
+from patchwash.attacks.result import PatchResult, even_if_blind
 from patchwash.attacks.scoring import score_patches
 from patchwash.errors import check_at_least
 from patchwash.images import as_float
@@ -66,10 +66,8 @@ def patch_search(
                 break
         blind = ~moved_loss & (spent > _MOVE_EVERY)
         found = Found(threat.finish(best, images), spent, blind, best_loss, torch.zeros_like(blind))
-        try:
-            return score_patches(victim, threat, found, batch, draws, shared=False)
-        except GradientError as error:
-            raise NoAnswerError(error.result) from None
+        result = even_if_blind(score_patches)(victim, threat, found, batch, draws, shared=False)
+    return NoAnswerError.check(result)
 
 
 def _repaint(patches: Tensor, share: float, generator: torch.Generator) -> Tensor:

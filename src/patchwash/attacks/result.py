@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec, Self, TypeVar, cast
+from typing import ClassVar, ParamSpec, Self, TypeVar, cast
 
 from torch import Tensor
 
 from patchwash.errors import PatchwashError
 
+PASS_AS_DEFENSE = "pass the blocking step as the defence (for BPDA)"
+
 
 @dataclass(frozen=True)
 class Result:
     """One entry per image."""
+
+    #: What to try when there is no gradient. Only flat attacks on classifiers can do without.
+    REMEDY: ClassVar[str] = f"{PASS_AS_DEFENSE}, or use square or patch_search"
 
     images: Tensor
     success: Tensor  #: checked on these very images, by the real pipeline
@@ -39,9 +44,18 @@ class GradientError(PatchwashError):
         super().__init__(
             f"the gradient was missing, zero or NaN on {int(result.inconclusive.sum())} of "
             f"{len(result.inconclusive)} images, so their survival is no sign of robustness: "
-            "pass the blocking step as the defence (for BPDA), or use square or patch_search"
+            + result.REMEDY
         )
         self.result = result
+
+
+def check_trained(blind: bool, remedy: str) -> None:
+    """For a training whose outcome would be saved before any image is judged."""
+    if blind:
+        raise PatchwashError(
+            "the gradient was missing, zero or NaN, so nothing could be trained, which is no sign "
+            f"of robustness: {remedy}"
+        )
 
 
 P = ParamSpec("P")

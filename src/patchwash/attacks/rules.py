@@ -26,6 +26,9 @@ class Rule(ABC):
     ) -> Tensor:
         """The next iterate, inside the threat's budget. `loss` and `gradient` are `current`'s."""
 
+    def tensors(self) -> list[Tensor]:
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+
     def keep(self, rows: Tensor) -> None:
         for name, value in list(vars(self).items()):
             if isinstance(value, Tensor):

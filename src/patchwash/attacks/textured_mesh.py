@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.descent import Descent
 from patchwash.attacks.goals import Fool
-from patchwash.attacks.result import Result
+from patchwash.attacks.result import PASS_AS_DEFENSE, Result
 from patchwash.attacks.victim import Model, Victim
 from patchwash.data.patch_file import save_patch
 from patchwash.errors import PatchwashError, check_at_least
@@ -38,6 +38,8 @@ _CAMERA = Camera(contrast=0.15, brightness=0.05, blur=(0, 0), jpeg=None)
 @dataclass(frozen=True)
 class MeshResult(Result):
     """One entry per fresh view. `distance` is the Lab distance that the view shows."""
+
+    REMEDY = PASS_AS_DEFENSE
 
     meshes: list[Mesh]  #: with the 8-bit textures that were judged
     success_clean: Tensor  #: the original meshes meet the goal in the same view

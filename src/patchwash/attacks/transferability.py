@@ -12,7 +12,7 @@ from patchwash.attacks.batch import Batch, Classes, pass_size
 from patchwash.attacks.carlini import carlini_wagner
 from patchwash.attacks.job import Options
 from patchwash.attacks.oracle import BlackBox, Oracle
-from patchwash.attacks.result import GradientError
+from patchwash.attacks.result import even_if_blind
 from patchwash.attacks.transferred import craft
 from patchwash.attacks.victim import Model
 from patchwash.errors import PatchwashError, check_at_least
@@ -115,12 +115,9 @@ def kappa_curve(
     right, rows, distances = _Judge(source, batch, None, seed).right, [], []
     attack = partial(carlini_wagner, source, images, labels, norm=norm, steps=steps, target=target)
     for kappa in kappas:
-        try:
-            crafted = attack(kappa=kappa, **options)
-        except GradientError as error:
-            if error.result.inconclusive[right].all():
-                raise
-            crafted = error.result
+        crafted = even_if_blind(attack)(kappa=kappa, **options)
+        if crafted.inconclusive[right].all():
+            crafted.checked()
         usable = right & crafted.success
         rows.append([judge.count(crafted.images, usable) for judge in judges.values()])
         distances.append(crafted.distance[usable].median().cpu())

@@ -70,6 +70,7 @@ def train_pattern(
     search: Search,
     sample: Callable[[], Batch],
     generator: torch.Generator,
+    *learned: Tensor,
 ) -> Trained:
     """Inside a session: the pattern with pieces of `size` that, worn so, best meets the goal."""
     images = sample().images[:1]
@@ -83,7 +84,7 @@ def train_pattern(
         ) -> Found:
             aim, through = against_defense(aim, on, search.stealth, search.through)
             descent = Descent(on, threat, aim, steps, rate, through, on_step)
-            return descent.in_expectation(start, sample, generator)
+            return descent.in_expectation(start, sample, generator, *learned)
 
         start = threat.init(images, generator)
         if backbones:

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from patchwash.clean.choices import METHODS
+from patchwash.cli import attack_options as shared
 from patchwash.cli import options
-from patchwash.cli.attack_models import load_for_attack
-from patchwash.cli.attack_output import earlier_results
+from patchwash.cli.attack_models import load_defense, load_for_attack
+from patchwash.cli.attack_output import Destination
 from patchwash.cli.attack_routes import ROUTES
 from patchwash.cli.attack_table import (
     ATTACKS,
@@ -21,7 +21,7 @@ from patchwash.cli.attack_table import (
     method_name,
     needs_gradients,
 )
-from patchwash.cli.console import format_share, progress_bar
+from patchwash.cli.console import format_share
 from patchwash.errors import PatchwashError, check_choice
 
 _METHOD_HELP = (
@@ -36,24 +36,18 @@ def _count(help: str, least: int = 1) -> Any:
 
 def attack(
     method: Annotated[str, typer.Argument(help=_METHOD_HELP)],
-    model: Annotated[list[str], typer.Option(help=f"{options.MODEL_HELP} Repeat for an ensemble.")],
+    model: shared.Classifiers,
     data: options.Data,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder for the results.")],
+    output: shared.Output,
     target: options.Target = None,
-    defense: Annotated[
-        str | None, typer.Option(help=f"Attack through {', '.join(METHODS)} or module:attribute.")
-    ] = None,
-    through: Annotated[
-        str | None, typer.Option(help="How gradients pass the defence: bpda, gradient or bypass.")
-    ] = None,
+    defense: shared.Defense = None,
+    through: shared.Through = None,
     eot_samples: Annotated[int | None, _count("Draws of a random model in each step.")] = None,
     eps: options.UsualEps = None,
     norm: Annotated[str | None, typer.Option(help="linf, l2 or, for some attacks, l0.")] = None,
-    stealth: Annotated[float | None, _count("The weight of hiding from the defence.", 0)] = None,
+    stealth: shared.Stealth = None,
     steps: Annotated[int | None, _count("Each attack has its default.")] = None,
-    step_size: Annotated[
-        float | None, typer.Option(parser=options.parse_eps, metavar="X", help="As in 1/255.")
-    ] = None,
+    step_size: shared.StepSize = None,
     restarts: Annotated[int | None, _count("Random starts; by default 1.")] = None,
     loss: Annotated[str | None, typer.Option(help="APGD's: ce or dlr.")] = None,
     kappa: Annotated[float | None, _count("The wrong class's lead, in logits.", 0)] = None,
@@ -64,9 +58,10 @@ def attack(
     batch_size: Annotated[int | None, _count("Images in each step; by default 16.")] = None,
     queries: Annotated[int | None, _count("At most, for each image.")] = None,
     patch: Annotated[Path | None, typer.Option(help="The picture to paste.")] = None,
-    copies: Annotated[int | None, _count("How often to paste it.")] = None,
     patch_size: Annotated[int | None, _count("The side in pixels; by default 50.")] = None,
-    patches: Annotated[int | None, _count("Split that area into this many patches.")] = None,
+    patch_count: Annotated[
+        int | None, _count("On each image: copies of --patch, or parts of --patch-size's area.")
+    ] = None,
     shape: Annotated[
         str | None, typer.Option(help="square, round, or a picture that is white on the patch.")
     ] = None,
@@ -77,15 +72,14 @@ def attack(
         bool | None,
         typer.Option("--camera", help="Add perspective, lighting, blur, noise and JPEG."),
     ] = None,
-    tv_weight: Annotated[float | None, _count("The weight of smoothness.", 0)] = None,
-    print_weight: Annotated[float | None, _count("The weight of printable colours.", 0)] = None,
-    palette: Annotated[
-        str | None, typer.Option(help="Your printer's colours, as in '#1a1a1a,#d43d2a'.")
-    ] = None,
-    print_size: Annotated[float | None, _count("Also write a PDF, this many mm long.")] = None,
+    tv_weight: shared.TvWeight = None,
+    print_weight: shared.PrintWeight = None,
+    palette: shared.Palette = None,
+    print_size: shared.PrintSize = None,
     lab_weight: Annotated[float | None, _count("The weight of the Lab distance.", 0)] = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Attack a model that you own or may test. Saves the images, patches and results.json."""
@@ -102,25 +96,28 @@ def attack(
             raise PatchwashError(f"{method} needs --{name} {what}")
     if method == "least-likely" and target:
         raise PatchwashError("least-likely chooses its own target: use bim for yours")
-    earlier = earlier_results(output, [data, *filter(None, [patch])], overwrite)
+    shared.check_finite(given)
+    destination = Destination(output, [data, *filter(None, [patch])], overwrite)
 
     from patchwash import attacks
-    from patchwash.attacks.files import Run, attack_files, start_for
+    from patchwash.attacks.files import attack_files, start_for
     from patchwash.attacks.label_data import load_data_for_any
     from patchwash.attacks.oracle import Oracle
     from patchwash.attacks.shared_files import prepare_patch, prepare_universal
     from patchwash.attacks.victim import Victim
-    from patchwash.audit.defenses import defense_by_name
+    from patchwash.models.hardware import pick_device
 
-    models = [load_for_attack(name, method) for name in model]
+    where = pick_device(device)
+    models = [load_for_attack(name, method).to(where) for name in model]
     if needs_gradients(method) and not all(each.differentiable for each in models):
         raise PatchwashError(
             f"{method} needs gradients: attack a black box with square, boundary or patch-search"
         )
-    guard = defense_by_name(defense) if defense else None
+    guard = load_defense(defense, where)
     victim = Victim(models, guard, eot_samples=eot_samples)
-    everything, oracle = load_data_for_any(models[0], data), Oracle(victim)
-    images, sample = everything.first(limit), everything[0][0][None]
+    shared.check_something_to_pass(given, victim.defense)
+    everything, oracle = load_data_for_any(models[0], data, where), Oracle(victim)
+    images, sample = everything.first(limit), everything[0][0][None].to(where)
     oracle.try_out(
         sample, f"the model fails behind defence {defense!r}" if guard else "a model fails"
     )
@@ -128,7 +125,7 @@ def attack(
         raise PatchwashError(f"the model gives only labels: attack it with {', '.join(BY_LABELS)}")
     keywords = keywords_for(method, given, sample.shape[1:])
     for name, net in zip(source or (), keywords.get("source", ()), strict=True):
-        Victim(net).try_out(sample, f"{name} fails on these images")
+        Victim(net.to(where)).try_out(sample, f"{name} fails on these images")
     recipe: dict[str, Any] = {
         "attack": method,
         "models": model,
@@ -137,12 +134,14 @@ def attack(
     }
     recipe |= {"target": options.class_index(target, models[0].class_names), "seed": seed}
     recipe |= {name: str(v) if isinstance(v, Path) else v for name, v in given.items()}
-    if method == "boundary" and recipe["target"] is not None:
-        keywords["starts"] = start_for(oracle, everything, recipe["target"], seed)
     recipe |= {"eps": keywords["eps"]} if "eps" in keywords else {}
 
-    with progress_bar("Attacking") as update:
-        run = Run(victim, output, recipe, earlier, print_size, update)
+    # Each chunk of images is known by its content, but a training sees them all.
+    trained_on = [images.names, images.labels] if method.startswith("universal") else []
+    depends_on = [*trained_on, *keywords.get("source", ()), keywords.get("shape")]
+    with destination.run(victim, where, recipe, depends_on, print_size) as run:
+        if method == "boundary" and recipe["target"] is not None:
+            keywords["starts"] = start_for(run, everything)
         if method.startswith("universal"):
             function, images = prepare_universal(run, images, keywords)
         elif patch:

@@ -6,14 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from patchwash.cli import options
-from patchwash.cli.attack_flat import Detectors, Label, Output, load_sized
-from patchwash.cli.attack_output import IN_3D, earlier_results
-from patchwash.cli.console import format_share, progress_bar
+from patchwash.cli.attack_models import load_sized
+from patchwash.cli.attack_options import Backgrounds, Detectors, Label, Output
+from patchwash.cli.attack_output import IN_3D, Destination
+from patchwash.cli.console import format_share
 from patchwash.cli.pattern_options import settings_in_3d
-
-Backgrounds = Annotated[
-    Path | None, typer.Option(help="Background photos; by default drawn clutter.")
-]
 
 
 def attack_figure(
@@ -26,26 +23,29 @@ def attack_figure(
         int, typer.Option(min=32, help="The side of each picture, as the detector sees it.")
     ] = 256,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     **given: Any,
 ) -> None:
     files = {name: path for name, path in given.items() if isinstance(path, Path)}
     inputs = [*filter(None, [data]), *files.values(), Path(given.get("shape", "square"))]
-    earlier = earlier_results(output, inputs, overwrite, IN_3D)
+    destination = Destination(output, inputs, overwrite, IN_3D)
 
     from patchwash.attacks import garment_files, garments
     from patchwash.attacks.detector_victim import DetectorVictim
-    from patchwash.attacks.files import Run
+    from patchwash.data.pictures import find_pictures
+    from patchwash.models.hardware import pick_device
 
-    settings: dict[str, Any] = settings_in_3d(given) | {"size": size, "seed": seed}
-    detectors = [load_sized(name, size, method, "eot-3d") for name in model]
+    where = pick_device(device)
+    settings: dict[str, Any] = settings_in_3d(given, where) | {"size": size, "seed": seed}
+    detectors = [load_sized(name, size, method, "eot-3d").to(where) for name in model]
     victim = DetectorVictim(detectors, label, settings.get("defense"))
     recipe = {"attack": method, "models": model, "data": data and data.name}
     recipe |= {"class": victim.class_name, "defense": given.get("defense")}
     recipe |= {name: path.name for name, path in files.items()}
     attack = getattr(garments, method.replace("-", "_"))
-    with progress_bar("Preparing") as update:
-        run = Run(victim, output, recipe, earlier, None, update)
+    depends_on = [sorted(given.items()), size, seed, data and find_pictures(data)]
+    with destination.run(victim, where, recipe, depends_on) as run:
         results = garment_files.attack_figure(run, attack, data, settings)
     _print_summary(results)
 

@@ -7,11 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from patchwash.cli import options
-from patchwash.cli.attack_figure import Backgrounds
-from patchwash.cli.attack_flat import Output
 from patchwash.cli.attack_models import load_for_attack
-from patchwash.cli.attack_output import IN_3D, earlier_results
-from patchwash.cli.console import format_share, printable, progress_bar
+from patchwash.cli.attack_options import Backgrounds, Classifiers, Output
+from patchwash.cli.attack_output import IN_3D, Destination
+from patchwash.cli.console import format_share, printable
 from patchwash.cli.pattern_options import settings_in_3d
 from patchwash.cli.render import Materials, TextureFile, chosen_meshes
 from patchwash.errors import PatchwashError
@@ -19,7 +18,7 @@ from patchwash.errors import PatchwashError
 
 def attack_mesh(
     method: str,
-    model: Annotated[list[str], typer.Option(help=f"{options.MODEL_HELP} Repeat for an ensemble.")],
+    model: Classifiers,
     output: Output,
     data: Backgrounds = None,
     mesh: Annotated[
@@ -34,33 +33,36 @@ def attack_mesh(
     target: options.Target = None,
     eps: Annotated[float | None, options.eps_option("By default 48/255.")] = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     **given: Any,
 ) -> None:
     if eps is not None and int(255 * eps + 1e-4) < 1:
         raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
     inputs = [*filter(None, [data, texture, given.get("printer")]), *(mesh or [])]
-    earlier = earlier_results(output, inputs, overwrite, IN_3D)
+    destination = Destination(output, inputs, overwrite, IN_3D)
 
-    from patchwash.attacks.files import Run
     from patchwash.attacks.mesh_files import attack_meshes
     from patchwash.attacks.victim import Victim
+    from patchwash.data.pictures import find_pictures
+    from patchwash.models.hardware import pick_device
     from patchwash.threats.repainted import Orbit
 
-    settings: dict[str, Any] = settings_in_3d(given) | ({} if eps is None else {"eps": eps})
+    where = pick_device(device)
+    settings: dict[str, Any] = settings_in_3d(given, where) | ({} if eps is None else {"eps": eps})
     ranges = {each.name: settings.pop(each.name) for each in fields(Orbit) if each.name in settings}
     settings |= {"orbit": Orbit(**ranges), "backgrounds": data, "seed": seed}
     meshes = chosen_meshes(mesh, materials, None, None, texture, None)
-    models = [load_for_attack(name, method) for name in model]
+    models = [load_for_attack(name, method).to(where) for name in model]
     names = models[0].class_names
     settings["label"], settings["target"] = (options.class_index(c, names) for c in (label, target))
     recipe = {"attack": method, "models": model, "data": data and data.name} | given | ranges
     recipe |= {"meshes": [path.name for path in mesh or []], "texture": texture}
     recipe = {name: v.name if isinstance(v, Path) else v for name, v in recipe.items()}
-    with progress_bar("Preparing") as update:
-        run = Run(
-            Victim(models, settings.pop("defense", None)), output, recipe, earlier, None, update
-        )
+    victim = Victim(models, settings.pop("defense", None))
+    depends_on: list[Any] = [label, target, eps, seed, data and find_pictures(data)]
+    depends_on += [each.texture.values for each in meshes]
+    with destination.run(victim, where, recipe, depends_on) as run:
         results = attack_meshes(run, meshes, settings)
     _print_summary(results, names)
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from patchwash.errors import PatchwashError
 
-_SHAPE = ("patch_size", "patches", "shape", "smooth", "print_size")
+_SHAPE = ("patch_size", "patch_count", "shape", "smooth", "print_size")
 _POSE = ("rotation", "shift", "camera")
 _GRADIENT = ("steps", "through", "eot_samples")
 _PATCH = ("tv_weight", "print_weight", "palette", "stealth", *_GRADIENT, *_SHAPE, *_POSE)
 _BALL = ("eps", "norm")
 
 _PHYSICAL = {
-    "paste": ("patch", "copies", "print_size", *_POSE),
+    "paste": ("patch", "patch_count", "print_size", *_POSE),
     "lavan": _PATCH,
     "universal-patch": ("batch_size", *_PATCH),
     "patch-search": ("queries", *_SHAPE),
@@ -104,11 +104,10 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     from patchwash.scene.pose import imagenet_patch_pose
 
     keywords = {k: v for k, v in given.items() if k not in (*_POSE, "print_size", "patch")}
+    count = keywords["copies" if method == "paste" else "patches"] = keywords.pop("patch_count", 1)
     if given.keys() & set(_POSE):
-        pose = {
-            "paste": imagenet_patch_pose(given.get("copies", 1)),
-            "universal-patch": universal_pose(given.get("patches", 1)),
-        }.get(method, Pose())
+        poses = {"paste": imagenet_patch_pose(count), "universal-patch": universal_pose(count)}
+        pose = poses.get(method, Pose())
         if given.get("camera"):
             keywords["camera"] = Camera()
             pose = replace(pose, scale=(0.8, 1.1), perspective=0.15, bilinear=True)
@@ -120,5 +119,7 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     elif "shape" in given:
         keywords["shape"] = read_stencil(Path(given["shape"]))
     if "palette" in given:
+        if not given.get("print_weight"):
+            raise PatchwashError("a palette needs a print weight above 0")
         keywords["palette"] = parse_palette(given["palette"])
     return keywords

@@ -6,29 +6,33 @@ Each is named after its setting in the library, and left to the method's default
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from patchwash.clean.choices import METHODS
+from patchwash.cli import attack_options as shared
+from patchwash.cli.attack_models import load_defense
 from patchwash.cli.attack_table import parse_palette, read_stencil
 from patchwash.errors import PatchwashError
+
+if TYPE_CHECKING:
+    import torch
 
 Group = dict[str, Any]
 
 
-def option(kind: type, help: str, metavar: str | None = None) -> Any:
-    return Annotated[kind | None, typer.Option(help=help, metavar=metavar)]
+def option(kind: type, help: str, metavar: str | None = None, flag: str = "") -> Any:
+    return Annotated[kind | None, typer.Option(*flag.split(), help=help, metavar=metavar)]
 
 
 SEARCH: Group = {
     "steps": option(int, "By default 300, and 500 for logo-3d."),
     "warm_up": option(int, "Cheap steps before those, which only overdrive the backbone."),
     "batch_size": option(int, "Scenes in each step; by default 8, and 4 in 3D."),
-    "step_size": option(float, "Adam's first step."),
-    "defense": option(str, f"Attack through {', '.join(METHODS)} or module:attribute."),
-    "stealth": option(float, "The weight of hiding from the defence."),
-    "through": option(str, "How gradients pass the defence: bpda, gradient or bypass."),
+    "step_size": shared.StepSize,
+    "defense": shared.Defense,
+    "stealth": shared.Stealth,
+    "through": shared.Through,
 }
 GOAL: Group = {
     "score": option(str, "What to lower: objectness, class or product."),
@@ -53,10 +57,10 @@ LOOK: Group = {
     "harmony_hue": option(float, "The scheme's hue, in degrees."),
 }
 PRINTING: Group = {
-    "tv_weight": option(float, "The weight of smoothness."),
+    "tv_weight": shared.TvWeight,
     "tv_floor": option(float, "The weighted roughness under which smoothness earns nothing."),
-    "print_weight": option(float, "The weight of printable colours."),
-    "palette": option(str, "Your printer's colours, as in '#1a1a1a,#d43d2a'."),
+    "print_weight": shared.PrintWeight,
+    "palette": shared.Palette,
 }
 ON_BOXES: Group = {
     "patch_size": option(int, "The pixels along the piece that an object wears."),
@@ -82,10 +86,11 @@ ON_FIGURE: Group = {
     "camera": option(bool, "Add errors of colour, blur, noise and JPEG."),
     "test_azimuths": option(int, "Of the verdict, with two views at each; by default 36."),
 }
+# Elsewhere, --texture is a file and --tile a count.
 GARMENT: Group = {
-    "texture": option(str, "What is optimised: uv (the default), atlas or vertex."),
+    "texture": option(str, "uv (the default), atlas or vertex.", flag="--texture-kind"),
     "resolution": option(int, "The pattern's width in pixels."),
-    "tile": option(float, "Repeat the pattern every so many metres."),
+    "tile": option(float, "Repeat the pattern every so many metres.", flag="--tile-size"),
 }
 LOGO: Group = {
     "shape": option(str, "square, round, ring, cross, star, heart, h, or a picture: white prints."),
@@ -104,7 +109,7 @@ ON_MESH: Group = {
     "distance": option(str, "Where 1 just fits the object; by default 0.85,1.2.", "FROM,TO"),
     "camera": option(bool, "Add blur and JPEG to the errors of colour and noise, or drop all."),
     "printer": ON_BOXES["printer"],
-    "defense": SEARCH["defense"],
+    "defense": shared.Defense,
     "size": option(int, "The side of the pictures; by default the model's own."),
     "grey": option(bool, "For a model that takes one channel."),
     "test_views": option(int, "Fresh views for the verdict; by default 64."),
@@ -126,10 +131,9 @@ def with_options(function: Callable[..., None], method: str, *groups: Group) -> 
     return command
 
 
-def library_settings(given: dict[str, Any]) -> dict[str, Any]:
+def library_settings(given: dict[str, Any], device: "torch.device") -> dict[str, Any]:
     """The options as the library takes them, with their files read."""
     from patchwash.attacks.detector_patches import LIGHT_ONLY
-    from patchwash.audit.defenses import defense_by_name
     from patchwash.scene.camera import Camera
     from patchwash.scene.printer import PrinterMap
     from patchwash.scene.tps import ClothWarp
@@ -137,7 +141,7 @@ def library_settings(given: dict[str, Any]) -> dict[str, Any]:
     if {"warp", "warp_pairs"} <= given.keys():
         raise PatchwashError("choose random folds (--warp) or measured ones (--warp-pairs)")
     readers: dict[str, Callable[[Any], Any]] = {
-        "defense": defense_by_name,
+        "defense": lambda name: load_defense(name, device),
         "picture": _read_picture,
         "palette": parse_palette,
         "printer": PrinterMap.load,
@@ -150,12 +154,11 @@ def library_settings(given: dict[str, Any]) -> dict[str, Any]:
     settings = {name: readers[name](v) if name in readers else v for name, v in given.items()}
     if "warp_pairs" in settings:
         settings["warp"] = settings.pop("warp_pairs")
-    if "through" in settings and settings.get("defense") is None:
-        raise PatchwashError("--through needs a --defense to pass through")
+    shared.check_something_to_pass(given, settings.get("defense"))
     return settings
 
 
-def settings_in_3d(given: dict[str, Any]) -> dict[str, Any]:
+def settings_in_3d(given: dict[str, Any], device: "torch.device") -> dict[str, Any]:
     """Likewise, for the attacks that render their scenes."""
     readers: dict[str, Callable[[Any], Any]] = {
         "shape": lambda text: read_stencil(Path(text)) if Path(text).suffix else text,
@@ -163,7 +166,8 @@ def settings_in_3d(given: dict[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(("poses", "builds", "places"), lambda text: text.split(",")),
         **dict.fromkeys(("views", "texture"), str.lower),
     }
-    settings = library_settings(given) | {n: readers[n](given[n]) for n in readers.keys() & given}
+    settings = library_settings(given, device)
+    settings |= {name: readers[name](given[name]) for name in readers.keys() & given}
     if given.get("camera") is False:  # the renderer has its own changes of light
         settings["camera"] = None
     return settings

@@ -30,6 +30,8 @@ class Worn(Threat):
     def __post_init__(self) -> None:
         check_at_least(0, tv_weight=self.tv_weight, tv_floor=self.tv_floor)
         check_at_least(0, print_weight=self.print_weight)
+        if self.tv_floor and not self.tv_weight:
+            raise PatchwashError("tv_floor needs a tv_weight above 0")
         if self.palette != PRINTABLE_COLOURS and not self.print_weight:
             raise PatchwashError("a palette needs a print weight above 0")
 
