@@ -33,7 +33,7 @@ def test_swatches_show_the_patterned_shirt_and_no_floor(shirts):
 @pytest.mark.parametrize("kind", ["wgan", "VAE"])
 def test_the_command_learns_the_shirts_colour(cli, shirts, tmp_path, kind):
     output = tmp_path / "cloth.safetensors"
-    command = "train", "cloth", "--data", shirts, "-o", output, "--kind", kind, "--batch-size", 4
+    command = "train", "cloth", "--data", shirts, "-o", output, "--method", kind, "--batch-size", 4
     assert cli(*command, "--steps", 100 if kind == "wgan" else 40).status == 0
     pattern, generator = ClothLatent(output, (32, 32), cells=1), torch.Generator().manual_seed(0)
     samples = torch.stack([pattern.picture(pattern.init(generator)) for _ in range(32)])
@@ -45,7 +45,7 @@ def test_the_command_learns_the_shirts_colour(cli, shirts, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["wgan", "vae"])
 def test_a_stopped_run_resumes_to_the_same_file(shirts, tmp_path, kind):
     def train(name, on_step, seed=0):
-        settings = {"kind": kind, "steps": 4, "batch_size": 2, "seed": seed}
+        settings = {"method": kind, "steps": 4, "batch_size": 2, "seed": seed}
         train_cloth([shirts], tmp_path / name, on_step=on_step, **settings)
         return (tmp_path / name).read_bytes()
 
@@ -64,7 +64,7 @@ def test_a_stopped_run_resumes_to_the_same_file(shirts, tmp_path, kind):
     assert torch.get_rng_state().equal(state)
 
 
-def test_an_unknown_kind_and_an_empty_folder_are_named(cli, tmp_path):
+def test_an_unknown_method_and_an_empty_folder_are_named(cli, tmp_path):
     command = "train", "cloth", "--data", tmp_path, "-o", tmp_path / "cloth.safetensors"
-    assert "choose from wgan, vae" in cli(*command, "--kind", "gan").err
+    assert "choose from wgan, vae" in cli(*command, "--method", "gan").err
     assert "found no photos" in cli(*command).err

@@ -13,8 +13,15 @@ from patchwash.cli import (
     train_vae,
 )
 
+
+def _usual_spelling(name: str) -> str:
+    return name.lower().replace("_", "-").replace("pixeldp", "pixel-dp")
+
+
 app = typer.Typer(
-    no_args_is_help=True, help="Train models and cleaners. Repeat a stopped run to resume it."
+    no_args_is_help=True,
+    help="Train models and cleaners, alone or under torchrun. Repeat a stopped run to resume it.",
+    context_settings={"token_normalize_func": _usual_spelling},
 )
 app.command()(train_models.classifier)
 app.command()(train_models.adversarial)
@@ -25,7 +32,5 @@ app.command()(train_detector.detector)
 app.command()(train_cloth.cloth)
 app.command()(train_certified.ibp)
 app.command()(train_certified.pixel_dp)
-app.command("pixeldp", hidden=True)(train_certified.pixel_dp)
-app.command("pixel_dp", hidden=True)(train_certified.pixel_dp)
 app.command()(train_inpainter.inpainter)
 app.command()(train_locator.locator)

@@ -25,27 +25,28 @@ def ibp(
     learning_rate: training.LearningRate = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train on interval bounds, so that `certify ibp` can prove the result."""
-    training.check_output(output, overwrite)
-    from patchwash.threats.ball import chosen_eps
-    from patchwash.train.bound_losses import IbpLoss
+    with training.session(output, overwrite, device) as place:
+        from patchwash.threats.ball import chosen_eps
+        from patchwash.train.bound_losses import IbpLoss
 
-    net, images = training.prepare(model, data, limit, seed)
-    loss = IbpLoss(chosen_eps(eps, "linf", images[0][0].shape), kappa)
-    print_note(f"training on {len(images)} images with {loss}")
-    training.run(
-        net,
-        images,
-        loss,
-        output,
-        lipschitz=lipschitz,
-        epochs=epochs or usual_epochs(model),
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+        net, images = training.prepare(model, data, limit, seed, place)
+        loss = IbpLoss(chosen_eps(eps, "linf", images[0][0].shape), kappa)
+        print_note(f"training on {len(images)} images with {loss}")
+        training.run(
+            net,
+            images,
+            loss,
+            output,
+            lipschitz=lipschitz,
+            epochs=epochs or usual_epochs(model),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+        )
 
 
 def pixel_dp(
@@ -70,21 +71,22 @@ def pixel_dp(
     learning_rate: training.LearningRate = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train with a noise layer, so that `certify pixel-dp` can prove the result."""
-    training.check_output(output, overwrite)
-    from patchwash.models.pixel_dp import PixelDP
-    from patchwash.train.losses import cross_entropy
+    with training.session(output, overwrite, device) as place:
+        from patchwash.models.pixel_dp import PixelDP
+        from patchwash.train.losses import cross_entropy
 
-    net, images = training.prepare(model, data, limit, seed)
-    training.run(
-        PixelDP(net, std, noise, first_layer=first_layer, shape=images[0][0].shape),
-        images,
-        cross_entropy,
-        output,
-        epochs=epochs or min(_NOISY_EPOCHS, usual_epochs(model)),
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+        net, images = training.prepare(model, data, limit, seed, place)
+        training.run(
+            PixelDP(net, std, noise, first_layer=first_layer, shape=images[0][0].shape),
+            images,
+            cross_entropy,
+            output,
+            epochs=epochs or min(_NOISY_EPOCHS, usual_epochs(model)),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+        )

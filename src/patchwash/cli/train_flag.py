@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from patchwash.cli import options, training
-from patchwash.cli.console import progress_bar
 
 
 def flag(
@@ -34,28 +33,31 @@ def flag(
     ] = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="Of a subnetwork's training.")] = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Fit a flag for adversarial inputs to a model, which stays as it is."""
-    training.check_output(output, overwrite)
-    from patchwash.models.load import load_classifier
-    from patchwash.train.flags import fit_flag
+    with training.session(output, overwrite, device) as place:
+        from patchwash.models.load import load_classifier
+        from patchwash.train.ahead import workers_for
+        from patchwash.train.flags import fit_flag
 
-    classifier = load_classifier(model)
-    with progress_bar("Preparing") as update:
-        fit_flag(
-            method,
-            classifier,
-            data,
-            false_alarms=false_alarms,
-            eps=eps,
-            norm=norm,
-            layer=layer,
-            dynamic=dynamic,
-            sigma=sigma,
-            epochs=epochs,
-            seed=seed,
-            output=output,
-            on_progress=update,
-        )
-    print(output)
+        classifier = load_classifier(model).to(place)
+        with training.progress("Preparing") as update:
+            fit_flag(
+                method,
+                classifier,
+                data,
+                false_alarms=false_alarms,
+                eps=eps,
+                norm=norm,
+                layer=layer,
+                dynamic=dynamic,
+                sigma=sigma,
+                epochs=epochs,
+                seed=seed,
+                workers=workers_for(place),
+                output=output,
+                on_progress=update,
+            )
+        print(output)

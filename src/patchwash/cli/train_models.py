@@ -41,22 +41,23 @@ def classifier(
     learning_rate: training.LearningRate = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a plain classifier, with no defence."""
-    training.check_output(output, overwrite)
-    from patchwash.train.losses import cross_entropy
+    with training.session(output, overwrite, device) as place:
+        from patchwash.train.losses import cross_entropy
 
-    training.run(
-        *training.prepare(model, data, limit, seed),
-        cross_entropy,
-        output,
-        lipschitz=lipschitz,
-        epochs=epochs or usual_epochs(model),
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+        training.run(
+            *training.prepare(model, data, limit, seed, place),
+            cross_entropy,
+            output,
+            lipschitz=lipschitz,
+            epochs=epochs or usual_epochs(model),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+        )
 
 
 def adversarial(
@@ -78,41 +79,42 @@ def adversarial(
     learning_rate: training.LearningRate = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Harden a classifier by training it on attacked images."""
-    check_choice("method", method := method.lower(), _METHODS)
-    given = {"eps": eps, "norm": norm, "steps": steps, "patch-size": patch_size}
-    for option, value in given.items():
-        if value is not None and option not in _METHODS[method]:
-            raise PatchwashError(f"--{option} does not apply to --method {method}")
-    training.check_output(output, overwrite)
-    from patchwash.threats.ball import chosen_eps, parse_norm
-    from patchwash.train.losses import PatchLoss, PgdLoss
+    with training.session(output, overwrite, device) as place:
+        from patchwash.threats.ball import chosen_eps, parse_norm
+        from patchwash.train.losses import PatchLoss, PgdLoss
 
-    norm = parse_norm(norm or "linf")
-    net, images = training.prepare(model, data, limit, seed)
-    eps = chosen_eps(eps, norm, images[0][0].shape)
-    steps = 1 if method == "fgsm" else steps or _STEPS
-    loss: Loss = (
-        PatchLoss(patch_size or _PATCH_SIZE, steps)
-        if method == "patch"
-        else PgdLoss(eps, steps, norm)
-    )
-    print_note(f"training on {len(images)} images with {loss}")
-    training.run(
-        net,
-        images,
-        loss,
-        output,
-        lipschitz=lipschitz,
-        epochs=epochs or (_FEW_EPOCHS if method == "fgsm" else usual_epochs(model)),
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
-    if method != "patch" and steps == 1:
-        _warn_if_collapsed(net, images, eps, norm)
+        check_choice("method", method := method.lower(), _METHODS)
+        given = {"eps": eps, "norm": norm, "steps": steps, "patch-size": patch_size}
+        for option, value in given.items():
+            if value is not None and option not in _METHODS[method]:
+                raise PatchwashError(f"--{option} does not apply to --method {method}")
+        norm = parse_norm(norm or "linf")
+        net, images = training.prepare(model, data, limit, seed, place)
+        eps = chosen_eps(eps, norm, images[0][0].shape)
+        steps = 1 if method == "fgsm" else steps or _STEPS
+        loss: Loss = (
+            PatchLoss(patch_size or _PATCH_SIZE, steps)
+            if method == "patch"
+            else PgdLoss(eps, steps, norm)
+        )
+        print_note(f"training on {len(images)} images with {loss}")
+        training.run(
+            net,
+            images,
+            loss,
+            output,
+            lipschitz=lipschitz,
+            epochs=epochs or (_FEW_EPOCHS if method == "fgsm" else usual_epochs(model)),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+        )
+        if method != "patch" and steps == 1:
+            _warn_if_collapsed(net, images, eps, norm)
 
 
 def masked(
@@ -127,22 +129,23 @@ def masked(
     learning_rate: training.LearningRate = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train on masked images, so that PatchCleanser certifies more."""
-    training.check_output(output, overwrite)
-    from patchwash.train.losses import MaskedLoss
+    with training.session(output, overwrite, device) as place:
+        from patchwash.train.losses import MaskedLoss
 
-    training.run(
-        *training.prepare(model, data, limit, seed),
-        MaskedLoss(patch_size, masks_per_side),
-        output,
-        lipschitz=lipschitz,
-        epochs=epochs or usual_epochs(model),
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+        training.run(
+            *training.prepare(model, data, limit, seed, place),
+            MaskedLoss(patch_size, masks_per_side),
+            output,
+            lipschitz=lipschitz,
+            epochs=epochs or usual_epochs(model),
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+        )
 
 
 def usual_epochs(model: str) -> int:

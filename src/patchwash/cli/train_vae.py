@@ -23,32 +23,33 @@ def vae(
     latent: Annotated[
         int | None, typer.Option(min=1, help="Its dimensions; by default 16, or 8 per class.")
     ] = None,
-    epochs: Annotated[int, typer.Option(min=1)] = 15,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 15,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help=f"By default {_BATCH_SIZE}, or less for few images.")
     ] = None,
     learning_rate: Annotated[float, typer.Option(min=0, help="At its peak.")] = 0.01,
     limit: options.Limit = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a VAE on small images: for audit --vae, or to classify by reconstruction."""
-    training.check_output(output, overwrite)
-    from patchwash.models.fit import load_training_data
-    from patchwash.train.elbo import elbo_loss
+    with training.session(output, overwrite, device) as place:
+        from patchwash.models.fit import load_training_data
+        from patchwash.train.elbo import elbo_loss
 
-    model = _untrained(data, per_class, latent, seed)
-    images = load_training_data(model, data).first(limit)
-    training.run(
-        model,
-        images,
-        elbo_loss,
-        output,
-        epochs=epochs,
-        batch_size=batch_size or min(_BATCH_SIZE, 1 + len(images) // _LEAST_BATCHES),
-        learning_rate=learning_rate,
-        seed=seed,
-    )
+        model = _untrained(data, per_class, latent, seed).to(place)
+        images = load_training_data(model, data).first(limit)
+        training.run(
+            model,
+            images,
+            elbo_loss,
+            output,
+            epochs=epochs,
+            batch_size=batch_size or min(_BATCH_SIZE, 1 + len(images) // _LEAST_BATCHES),
+            learning_rate=learning_rate,
+            seed=seed,
+        )
 
 
 def _untrained(data: Path, per_class: bool, latent: int | None, seed: int) -> "nn.Module":

@@ -34,8 +34,11 @@ Start = Annotated[
         help=f"small-cnn or small-mlp, trained from scratch; or to fine-tune, {options.MODEL_HELP}",
     ),
 ]
+Steps = Annotated[int, typer.Option(min=1, help="Batches to learn from.")]
+Batch = Annotated[int, typer.Option(min=1, help="Images in a step, of all processes together.")]
 BatchSize = Annotated[
-    int | None, typer.Option(min=1, help="By default 128, or 16 for images above 64 px.")
+    int | None,
+    typer.Option(min=1, help="Of all processes together; by default 128, or 16 above 64 px."),
 ]
 LearningRate = Annotated[
     float | None,
@@ -76,6 +79,10 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[..., Non
         yield update
 
 
+def unless_none(name: str) -> str | None:
+    return None if name.lower() == "none" else name
+
+
 def is_new(model: str) -> bool:
     from patchwash.models.model_file import NETS, net_name
 
@@ -83,7 +90,7 @@ def is_new(model: str) -> bool:
 
 
 def prepare(
-    model: str, data: Path, limit: int | None, seed: int
+    model: str, data: Path, limit: int | None, seed: int, device: "torch.device"
 ) -> "tuple[Classifier, LabelledImages]":
     """The model to start from, and the training data as that model takes it."""
     from patchwash.models.fit import load_training_data
@@ -91,7 +98,7 @@ def prepare(
     from patchwash.models.model_file import new_classifier
 
     start = new_classifier(data, model, seed=seed) if is_new(model) else load_classifier(model)
-    return start, load_training_data(start, data).first(limit)
+    return start.to(device), load_training_data(start, data).first(limit)
 
 
 def run(
@@ -103,12 +110,14 @@ def run(
     **settings: Any,
 ) -> None:
     """`fit` with a progress bar. Prints what to pass as `--model` from now on."""
-    from patchwash.models.isolation import isolated
+    from patchwash.models.hardware import device_of
     from patchwash.models.model_file import stored_name
+    from patchwash.train.ahead import workers_for
     from patchwash.train.bound_losses import LipschitzLoss
     from patchwash.train.loop import fit
 
     loss = LipschitzLoss(lipschitz, loss) if lipschitz else loss
-    with progress_bar("Preparing") as update, isolated("training failed"):
-        fit(model, images, loss, output=output, on_progress=update, **settings)
+    workers = workers_for(device_of(model))
+    with progress("Preparing") as update:
+        fit(model, images, loss, workers=workers, output=output, on_progress=update, **settings)
     print(stored_name(model, output))

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from patchwash.models.vae_file import load_vae
     from patchwash.train.bound_losses import IbpLoss, LipschitzLoss
     from patchwash.train.elbo import elbo_loss
-    from patchwash.train.flags import FlagLoss, fit_flag
+    from patchwash.train.flag_loss import FlagLoss
+    from patchwash.train.flags import fit_flag
     from patchwash.train.loop import fit
     from patchwash.train.losses import FgsmLoss, MaskedLoss, PatchLoss, PgdLoss, cross_entropy
 
@@ -40,7 +41,7 @@ __all__ = [
 # Names resolve on first use, so that one recipe does not pay for importing the others.
 _HOMES = {
     "FgsmLoss": "train.losses",
-    "FlagLoss": "train.flags",
+    "FlagLoss": "train.flag_loss",
     "IbpLoss": "train.bound_losses",
     "LipschitzLoss": "train.bound_losses",
     "MaskedLoss": "train.losses",

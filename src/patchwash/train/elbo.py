@@ -29,7 +29,7 @@ def elbo_loss(
     pixels = rows.new_zeros(vaes.copies, int(places[1].max()) + 1, rows.shape[1])
     pixels[places] = rows
     mean, log_variance = vaes.posterior(pixels)
-    latents = mean + torch.randn_like(mean) * (log_variance / 2).exp()
+    latents = mean + torch.randn(mean.shape).to(mean) * (log_variance / 2).exp()
     divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(2) / 2
     losses = min(1, progress / _WARM_UP) * divergence - vaes.log_likelihood(pixels, latents)
     return losses[places].mean() + rows.shape[1] * math.log(math.tau * vaes.noise**2) / 2

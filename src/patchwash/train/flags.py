@@ -2,86 +2,37 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from patchwash.attacks.batch import Batch, pass_size
 from patchwash.data.labelled import LabelledImages
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.flag.adversary import REACH, dynamic_step, slopes, static_attack
+from patchwash.flag.adversary import static_attack
 from patchwash.flag.artifacts import Combined
 from patchwash.flag.base import Flag, least_images
 from patchwash.flag.files import KINDS, save
 from patchwash.flag.subnetwork import Subnetwork
 from patchwash.models.fit import Data, load_data_for
-from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
 from patchwash.models.model_file import checked_path
-from patchwash.threats.ball import Ball, check_eps, chosen_eps, parse_norm
-from patchwash.train.loop import fit
-
-Progress = Callable[[int, int, str], None]
+from patchwash.threats.ball import Ball, chosen_eps, parse_norm
+from patchwash.train import team
+from patchwash.train.checkpoint import Checkpoint
+from patchwash.train.flag_loss import FlagLoss
+from patchwash.train.loop import Progress, learn
 
 _LEAST_FITTED, _MOST_FITTED = 8, 10_000
 _ALARMS_SEEN = 100  # enough calibration images to see this many false alarms, if there are
 _MOST_WEIGHED = 500
-_ATTACK_STEPS, _LEAST_BUDGET = 5, 0.25
 _STEPS, _MOST_EPOCHS, _BATCH_SIZE, _LEARNING_RATE = 300, 20, 64, 1e-2
 _SETTINGS = {
     "subnetwork": ("eps", "norm", "layer", "dynamic", "sigma", "epochs"),
     "combined": ("eps", "norm"),
 }
-
-
-@dataclass(frozen=True)
-class FlagLoss:
-    """`loss(subnetwork, images, labels)`: tell attacked copies of half the images from the rest.
-
-    The attack is BIM, with between a quarter of `eps` and all of it. The `dynamic` adversary of
-    Metzen et al. (2017) also aims at the flag, with a weight `sigma` that is random unless given.
-    """
-
-    eps: float
-    norm: str | float = "linf"
-    dynamic: bool = False
-    sigma: float | None = None
-
-    def __post_init__(self) -> None:
-        check_eps(self.eps, parse_norm(self.norm))
-        if self.sigma is not None and not 0 <= self.sigma <= 1:
-            raise PatchwashError(f"sigma is a weight from 0 to 1, not {self.sigma:g}")
-
-    def __call__(
-        self, flag: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
-    ) -> Tensor:
-        if not isinstance(flag, Subnetwork):
-            raise PatchwashError(f"FlagLoss trains a flag.Subnetwork, not {type(flag).__name__}")
-        flag.check_fits(images)
-        half = (len(images) + 1) // 2
-        attacked = self._attack(flag, Batch.checked(images[:half], labels[:half], None))
-        measures = flag.measure(flag.see(torch.cat([attacked, images[-half:]])))
-        truth = (torch.arange(2 * half) < half).to(measures)
-        return functional.binary_cross_entropy_with_logits(measures, truth)
-
-    def _attack(self, flag: Flag, batch: Batch) -> Tensor:
-        share = _LEAST_BUDGET + (1 - _LEAST_BUDGET) * torch.rand(()).item()
-        ball, current = Ball(self.eps * share, parse_norm(self.norm)), batch.images.float()
-        sigma = current.new_tensor(self.sigma or 0)
-        if self.dynamic and self.sigma is None:
-            sigma = torch.rand(len(batch)).to(current)
-        with frozen(flag):
-            for _ in range(_ATTACK_STEPS):
-                here = slopes(flag, current, batch, of_score=bool(sigma.any()))
-                if not here.of_gap.any():
-                    raise PatchwashError("the model has no gradient by its input to attack along")
-                step = dynamic_step(ball, here, sigma) * REACH * ball.eps / _ATTACK_STEPS
-                current = ball.project(current - step, batch.images.float())
-        return current
 
 
 def fit_flag(
@@ -97,6 +48,7 @@ def fit_flag(
     sigma: float | None = None,
     epochs: int | None = None,
     seed: int = 0,
+    workers: int = 0,
     output: str | os.PathLike[str] | None = None,
     on_progress: Progress | None = None,
 ) -> Flag:
@@ -122,7 +74,7 @@ def fit_flag(
     count = len(images) - max(least, min(wanted, len(images) // 3))
     shape, norm = tuple(images[0][0].shape), parse_norm(norm or "linf")
     loss = FlagLoss(chosen_eps(eps, norm, shape), norm, dynamic, sigma)
-    weights = path and path.with_name(f"{path.name}.unfinished.safetensors")
+    checkpoint = None
 
     def batches(rows: range, label: str) -> Iterator[tuple[Tensor, Tensor]]:
         size = pass_size(images.stack([0]))
@@ -143,13 +95,13 @@ def fit_flag(
             if isinstance(flag, Combined):
                 _weigh(flag, batches(range(known, count), "Attacking"), loss, seed)
             if isinstance(flag, Subnetwork):
-                _train(flag, images.first(count), loss, epochs, seed, weights, on_progress)
+                fitted = images.first(count)
+                checkpoint = _train(flag, fitted, loss, epochs, seed, workers, path, on_progress)
             held_out = batches(range(count, len(images)), "Calibrating")
             flag.calibrate((clean for clean, _ in held_out), false_alarms)
-    if path and weights:
-        save(flag, path)
-        if isinstance(flag, Subnetwork):
-            weights.unlink()
+    if path:
+        finish = checkpoint.finish if checkpoint else team.by_leader
+        finish(lambda: save(flag, path))
     return flag.requires_grad_(False).eval()
 
 
@@ -159,11 +111,12 @@ def _train(
     loss: FlagLoss,
     epochs: int | None,
     seed: int,
-    output: Path | None,
+    workers: int,
+    path: Path | None,
     on_progress: Progress | None,
-) -> None:
+) -> Checkpoint | None:
     size = _BATCH_SIZE if max(flag.shape) <= 64 else _BATCH_SIZE // 4
-    fit(
+    return learn(
         flag,
         images,
         loss,
@@ -171,7 +124,8 @@ def _train(
         batch_size=size,
         learning_rate=_LEARNING_RATE,
         seed=seed,
-        output=output,
+        workers=workers,
+        path=path,
         on_progress=on_progress,
     )
 

@@ -15,14 +15,18 @@ from patchwash.clean.weights_file import save_weights
 from patchwash.errors import check_at_least
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.models.isolation import isolated
+from patchwash.train import team
+from patchwash.train.ahead import ahead, workers_for
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.holes import random_holes
 from patchwash.train.photos import Photos, find_photos, random_crop, to_tensor
+from patchwash.train.step import descend, schedule
 
 _PHOTO_SIDE = 256
 _CROP = 128
 _LEARNING_RATE = 1e-3
 _CRITIC_LEARNING_RATE = 2e-4
+_WARM_UP_STEPS, _DECAY = 100, 0.5
 _PIXEL_WEIGHT = 4.0
 _ADVERSARIAL_WEIGHT = 0.01
 
@@ -35,6 +39,7 @@ def train_inpainter(
     batch_size: int,
     features: str | None,
     seed: int,
+    device: torch.device | str = "cpu",
     on_step: Callable[[int], None],
 ) -> None:
     """Train on the photos under `data`. Repeating a stopped call resumes it.
@@ -43,6 +48,7 @@ def train_inpainter(
     feature maps, since the fill is meant for a model's eyes.
     """
     check_at_least(1, steps=steps, batch_size=batch_size)
+    device, mine = torch.device(device), team.share(batch_size)
     photos = Photos(find_photos(data), _PHOTO_SIDE)
     recipe = {
         "photos": len(photos),
@@ -54,46 +60,53 @@ def train_inpainter(
     }
 
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         filler, critic = _new_filler(), _new_critic()
-        feature_loss = _FeatureLoss(features) if features else None
+        feature_loss = _FeatureLoss(features, device) if features else None
     networks = nn.ModuleDict({"filler": filler, "critic": critic})
-    networks.to(memory_format=torch.channels_last)
+    networks.to(device, memory_format=torch.channels_last)
     filler_optimizer = torch.optim.Adam(filler.parameters(), betas=(0.9, 0.99))
-    critic_optimizer = torch.optim.Adam(critic.parameters(), _CRITIC_LEARNING_RATE, (0.5, 0.99))
+    critic_optimizer = torch.optim.Adam(critic.parameters(), betas=(0.5, 0.99))
     checkpoint = Checkpoint(output, recipe, networks, [filler_optimizer, critic_optimizer])
-    fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
+    fast = torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device))
 
-    for step in checkpoint.remaining(steps):
-        generator = torch.Generator().manual_seed(hash((seed, step)))
+    def draw(step: int) -> tuple[Tensor, Tensor]:
         rng = random.Random(f"inpainter {seed} {step}")
-        clean = to_tensor(
-            [
-                random_crop(photos.pick(rng), _CROP, rng, 1 / rng.uniform(0.8, 1.5))
-                for _ in range(batch_size)
-            ]
-        )
-        holes = random_holes(batch_size, _CROP, generator)
-        with fast:
-            filled = torch.where(holes, filler(clean, holes), clean)
-            # The paper's equation 2 names the masked image as the target; it means the clean one.
-            loss = _PIXEL_WEIGHT * functional.mse_loss(filled, clean)
-            if feature_loss:
-                loss = loss + feature_loss(filled, clean)
-            as_fake, as_real = critic(filled - 0.5), critic(clean - 0.5)
-            loss = loss + _ADVERSARIAL_WEIGHT * functional.softplus(-as_fake).mean()
-            critic_loss = (functional.softplus(as_fake) + functional.softplus(-as_real)).mean()
-        warm_up, decay = min(1, (step + 1) / 100), min(1, 2 * (1 - step / steps))
-        filler_optimizer.param_groups[0]["lr"] = _LEARNING_RATE * warm_up * decay
-        networks.zero_grad()
-        critic_loss.backward(inputs=list(critic.parameters()), retain_graph=True)
-        loss.backward(inputs=list(filler.parameters()))
-        nn.utils.clip_grad_norm_(filler.parameters(), 1)
-        filler_optimizer.step()
-        critic_optimizer.step()
-        on_step(step + 1)
-    save_weights(filler, output, KIND, recipe)
-    checkpoint.path.unlink(missing_ok=True)
+        crops = [
+            random_crop(photos.pick(rng), _CROP, rng, 1 / rng.uniform(0.8, 1.5))
+            for _ in range(batch_size)
+        ]
+        holes = random_holes(batch_size, _CROP, torch.Generator().manual_seed(hash((seed, step))))
+        return to_tensor(crops[mine]), holes[mine]
+
+    with ahead(draw, steps, workers_for(device)) as batch_of:
+        for step in checkpoint.remaining(steps):
+            clean, holes = (each.to(device) for each in batch_of(step))
+            with fast:
+                loss, critic_loss = _losses(filler, critic, feature_loss, clean, holes)
+            rate = _LEARNING_RATE * schedule(step, steps, _WARM_UP_STEPS, _DECAY)
+            descend(loss, [filler_optimizer], rate, count=len(clean), clip=1, keep_graph=True)
+            descend(critic_loss, [critic_optimizer], _CRITIC_LEARNING_RATE, count=len(clean))
+            on_step(step + 1)
+    checkpoint.finish(lambda: save_weights(filler, output, KIND, recipe))
+
+
+def _losses(
+    filler: nn.Module,
+    critic: nn.Module,
+    feature_loss: "_FeatureLoss | None",
+    clean: Tensor,
+    holes: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The filler's and the critic's."""
+    filled = torch.where(holes, filler(clean, holes), clean)
+    # The paper's equation 2 names the masked image as the target; it means the clean one.
+    loss = _PIXEL_WEIGHT * functional.mse_loss(filled, clean)
+    if feature_loss:
+        loss = loss + feature_loss(filled, clean)
+    as_fake, as_real = critic(filled - 0.5), critic(clean - 0.5)
+    loss = loss + _ADVERSARIAL_WEIGHT * functional.softplus(-as_fake).mean()
+    return loss, (functional.softplus(as_fake) + functional.softplus(-as_real)).mean()
 
 
 def _new_filler() -> GeneratorFiller:
@@ -114,15 +127,17 @@ def _new_critic() -> nn.Module:
 class _FeatureLoss:
     """Squared distance between a frozen model's feature maps, relative to their spread."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: torch.device) -> None:
         with isolated(f"cannot load the timm model {name!r}"):
             self.model = timm.create_model(
                 name.removeprefix("timm/"), pretrained=True, features_only=True
             )
         self.model.eval().requires_grad_(False)
-        self.model.to(memory_format=torch.channels_last)
+        self.model.to(device, memory_format=torch.channels_last)
         config = timm.data.resolve_model_data_config(self.model)
-        self.mean, self.std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
+        self.mean, self.std = torch.tensor([config["mean"], config["std"]]).to(device)[
+            ..., None, None
+        ]
 
     def __call__(self, filled: Tensor, clean: Tensor) -> Tensor:
         pairs = zip(self._maps(filled), self._maps(clean), strict=True)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +16,24 @@ from patchwash.models.fit import Data, load_training_data
 from patchwash.models.frozen import frozen
 from patchwash.models.model_file import checked_path, is_built_in, save_classifier
 from patchwash.models.random_state import kept_random_state, reseed
+from patchwash.train import team
+from patchwash.train.ahead import ahead
 from patchwash.train.batches import Batches
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.losses import cross_entropy
 from patchwash.train.muon import optimizers_for
+from patchwash.train.step import descend, schedule
 
 Loss = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 """From the model, images, labels and the run's progress in 0..1, to a scalar."""
+Progress = Callable[[int, int, str], None]
 
 _BUILT_IN_RATE, _OTHER_RATE = 1e-2, 3e-4
 _SMALL_IMAGE = 64 * 64
 _WARM_UP, _DECAY = 0.02, 0.8  # shares of the run
+_ADVICE = "lower the learning rate, or look for an overflow or a division by 0 in the model"
 
 
-@torch.inference_mode(False)  # or the model would be left with weights that can never learn
 def fit(
     model: nn.Module,
     data: Data,
@@ -38,18 +43,50 @@ def fit(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     seed: int = 0,
+    workers: int = 0,
     output: str | os.PathLike[str] | None = None,
-    on_progress: Callable[[int, int, str], None] | None = None,
+    on_progress: Progress | None = None,
 ) -> None:
     """Train the parameters that require gradients, in place and on the model's device.
 
     With `output`, a checkpoint is kept beside that file until the model is written to it, and
     repeating a stopped call resumes it. `on_progress` gets the steps done, their total and a label.
+    `workers` are threads that read large data ahead, unless it is randomly augmented.
     """
+    checkpoint = learn(
+        model,
+        data,
+        loss,
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+        workers=workers,
+        path=None if output is None else checked_path(output),
+        on_progress=on_progress,
+    )
+    if checkpoint:
+        checkpoint.finish(lambda: save_classifier(model, checkpoint.output, checkpoint.recipe))
+
+
+@torch.inference_mode(False)  # or the model would be left with weights that can never learn
+def learn(
+    model: nn.Module,
+    data: Data,
+    loss: Loss,
+    *,
+    epochs: int,
+    batch_size: int | None,
+    learning_rate: float | None,
+    seed: int,
+    workers: int,
+    path: Path | None,
+    on_progress: Progress | None,
+) -> Checkpoint | None:
+    """`fit`, short of writing to `path`: the caller finishes the checkpoint."""
     check_at_least(1, epochs=epochs, batch_size=batch_size)
-    check_at_least(0, learning_rate=learning_rate)
+    check_at_least(0, learning_rate=learning_rate, workers=workers)
     _check_loss(loss)
-    path = None if output is None else checked_path(output)
     images = load_training_data(model, data)
     weights = [each for each in model.parameters() if each.requires_grad]
     if not weights:
@@ -63,7 +100,7 @@ def fit(
     with kept_random_state(device), torch.enable_grad():
         sample = images.stack([0, 0]).to(weights[0].detach())
         batch_size = batch_size or (128 if sample.shape[2:].numel() <= _SMALL_IMAGE else 16)
-        batches = Batches(images, batch_size, seed)
+        batches = Batches(images, batch_size, seed, device)
         steps = epochs * batches.per_epoch
         # The weights are left out: a stopped call has changed them, and may still be repeated.
         layout = [(name, each.shape, each.requires_grad) for name, each in model.named_parameters()]
@@ -77,22 +114,20 @@ def fit(
             "seed": seed,
         }
         checkpoint = Checkpoint(path, recipe, model, optimizers) if path else None
-        with _training(model, sample):
+        reading = ahead(batches.__getitem__, steps, workers if batches.may_be_read_ahead else 0)
+        with _training(model, weights, sample), reading as batch_of:
             for step in checkpoint.remaining(steps) if checkpoint else range(steps):
-                reseed(hash((seed, step)) % 2**32, device)
-                progress, (inputs, labels) = (step + 1) / steps, batches[step]
-                value = loss(model, inputs.to(sample), labels.to(device), progress)
-                _differentiate(value, weights, f"step {step + 1} of {steps}")
-                share = min(progress / _WARM_UP, 1, (1 - step / steps) / _DECAY)
-                for optimizer in optimizers:
-                    optimizer.param_groups[0]["lr"] = learning_rate * share
-                    optimizer.step()
+                reseed((hash((seed, step)) + team.rank()) % 2**32, device)
+                inputs, labels = batch_of(step)
+                value = loss(model, inputs.to(sample), labels.to(device), (step + 1) / steps)
+                _check_value(value)
+                rate = learning_rate * schedule(step, steps, _WARM_UP * steps, _DECAY)
+                advice = f"at step {step + 1} of {steps}: {_ADVICE}"
+                mean = descend(value, optimizers, rate, count=len(labels), clip=1, advice=advice)
                 if on_progress:
                     epoch = step // batches.per_epoch + 1
-                    on_progress(step + 1, steps, f"Epoch {epoch}/{epochs}, loss {value.item():.2f}")
-    if checkpoint:
-        save_classifier(model, checkpoint.output, recipe)
-        checkpoint.path.unlink(missing_ok=True)
+                    on_progress(step + 1, steps, f"Epoch {epoch}/{epochs}, loss {mean:.2f}")
+    return checkpoint
 
 
 def _check_loss(loss: Loss) -> None:
@@ -105,24 +140,14 @@ def _check_loss(loss: Loss) -> None:
         ) from None
 
 
-def _differentiate(value: Tensor, weights: list[nn.Parameter], when: str) -> None:
+def _check_value(value: Tensor) -> None:
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
         raise PatchwashError("the loss must return one number, as a tensor that has a gradient")
-    for weight in weights:
-        weight.grad = None
-    value.backward(inputs=weights)
-    norm = nn.utils.clip_grad_norm_(weights, 1)
-    if not (value.isfinite() & norm.isfinite()):
-        raise PatchwashError(
-            f"the loss is {value.item():.3g} and its gradient {norm.item():.3g} at {when}: "
-            "lower the learning rate, or look for an overflow or a division by 0 in the model"
-        )
 
 
 @contextmanager
-def _training(model: nn.Module, sample: Tensor) -> Iterator[None]:
+def _training(model: nn.Module, weights: list[nn.Parameter], sample: Tensor) -> Iterator[None]:
     """Training mode, and channels-last kernels if the model allows. Both are undone afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
     kernels = [(each, each.stride()) for each in model.parameters() if each.ndim == 4]
 
     def restore_layout() -> None:
@@ -132,15 +157,16 @@ def _training(model: nn.Module, sample: Tensor) -> Iterator[None]:
     try:
         for kernel, _ in kernels:
             kernel.data = kernel.data.to(memory_format=torch.channels_last)
-        try:
-            with frozen(model), torch.no_grad():
-                model(sample.clone())
-        except (RuntimeError, TypeError):  # it flattens with `view`, or takes more than images
-            restore_layout()
-        model.train()
-        yield
+        with frozen(model):
+            try:
+                with torch.no_grad():
+                    model(sample.clone())
+            except (RuntimeError, TypeError):  # it flattens with `view`, or takes more than images
+                restore_layout()
+            for weight in weights:
+                weight.requires_grad = True
+            model.train()
+            yield
     finally:
         model.zero_grad()
         restore_layout()
-        for module, training in modes:
-            module.training = training

@@ -148,6 +148,7 @@ def _climb(
     sizes: list[float],
     project: Callable[[Tensor], Tensor],
 ) -> Tensor:
+    """Not `attacks.Descent`, which adds a pass to judge, and waits for a GPU at every step."""
     with frozen(model), torch.inference_mode(False), torch.enable_grad():
         images, labels = images.clone(), labels.clone()  # they may come from inference mode
         for size in sizes:

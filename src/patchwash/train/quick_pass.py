@@ -65,7 +65,11 @@ def _is_frozen_stem(images: Tensor, weight: Tensor, bias: Tensor | None, *settin
 
 
 class _Stem(torch.autograd.Function):
-    """A convolution of few channels, whose input gradient torch would pad to 8 or 16 of them."""
+    """A convolution of few channels, whose input gradient torch would pad to 8 or 16 of them.
+
+    Unlike `models.stem`, it prepares nothing from weights that change at every step, and it is
+    the quicker of the two on grey images.
+    """
 
     @staticmethod
     def forward(context: Any, images: Tensor, weight: Tensor, *rest: Any) -> Tensor:
