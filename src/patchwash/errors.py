@@ -1,5 +1,6 @@
 """The one error that users are meant to read."""
 
+import errno
 import re
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -34,6 +35,10 @@ def check_extra(extra: str, what: str) -> None:
     """Call before importing an optional library. `what` names the thing that needs it."""
     if not all(map(find_spec, _EXTRAS[extra])):
         raise PatchwashError(f"{what} needs an extra: pip install 'patchwash[{extra}]'")
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def lack_of_memory(error: BaseException) -> str | None:

@@ -65,6 +65,13 @@ def as_float(images: Tensor) -> Tensor:
     return images.float().div_(white_level(images.dtype))
 
 
+def choose(mask: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
+    """`torch.where`, also for 16-bit pixels, which PyTorch promises only to copy and convert."""
+    if inside.dtype != torch.uint16:
+        return torch.where(mask, inside, outside)
+    return torch.where(mask, inside.view(torch.int16), outside.view(torch.int16)).view(torch.uint16)
+
+
 def clip(images: Tensor) -> Tensor:
     """Clamp to [0, 1] but keep the gradient, so that a search can leave the ends again."""
     if not images.requires_grad:

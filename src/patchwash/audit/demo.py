@@ -17,7 +17,7 @@ from patchwash.models.load import load_classifier
 STAGES = ("photo", "with the patch", "cleaned")
 PATCH = Path(str(files(__package__) / "demo_patch.png"))
 #: scikit-image's photos, each with the patch's top and left.
-_PHOTOS = {
+PHOTOS = {
     "cat": (sample_photos.chelsea, 138, 40),
     "coffee": (sample_photos.coffee, 130, 60),
     "motorcycle": (lambda: sample_photos.stereo_motorcycle()[0], 40, 100),
@@ -33,14 +33,14 @@ class Scene:
 
 
 @torch.no_grad()
-def run_demo() -> list[Scene]:
-    model, cleaner = load_classifier("timm/resnet18.tv_in1k"), Cleaner()
+def run_demo(device: torch.device) -> list[Scene]:
+    model, cleaner = load_classifier("timm/resnet18.tv_in1k").to(device), Cleaner().to(device)
     assert model.preprocess and model.class_names
     stored = load_patch(PATCH)
     patch = stored.colours
     scenes = []
-    for name, (read, top, left) in _PHOTOS.items():
-        photo = model.preprocess(read())
+    for name, (read, top, left) in PHOTOS.items():
+        photo = model.preprocess(read()).to(device)
         patched = photo.clone()
         patched[:, top : top + patch.shape[1], left : left + patch.shape[2]] = patch
         images = torch.stack([photo, patched, cleaner(patched)])

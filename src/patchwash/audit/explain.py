@@ -13,6 +13,7 @@ from patchwash.clean.cleaner import Cleaner
 from patchwash.clean.regions import Finding
 from patchwash.clean.tvr import TVRLocator, count_levels
 from patchwash.images import as_float
+from patchwash.models.hardware import device_of
 
 _SHOWN_SIDE = 800
 
@@ -22,9 +23,9 @@ def explain(cleaner: Cleaner, pixels: np.ndarray) -> tuple[Figure, Finding]:
     """The input, TVR's surface, the cleaner's score, its mask and the result."""
     cleaned = pixels.copy()
     finding = cleaner.clean_pixels(cleaned)
-    images = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+    images = torch.from_numpy(pixels).permute(2, 0, 1)[None].to(device_of(cleaner))
     step = -(-max(pixels.shape[:2]) // _SHOWN_SIDE)
-    score = functional.max_pool2d(cleaner.locator.score(images), step, ceil_mode=True)[0, 0]
+    score = functional.max_pool2d(cleaner.locator.score(images), step, ceil_mode=True)[0, 0].cpu()
 
     figure = Figure((17, 3.9), layout="constrained")
     panels: dict[int, tuple[str, Any, dict[str, Any]]] = {
@@ -51,7 +52,7 @@ def _shrunk(pixels: np.ndarray, step: int) -> np.ndarray:
 
 
 def _draw_surface(figure: Figure, tvr: TVRLocator, images: Tensor) -> None:
-    tv, fence = (each[0] / count_levels(images.dtype) for each in tvr.surface(images))
+    tv, fence = (each[0].cpu() / count_levels(images.dtype) for each in tvr.surface(images))
     # Each block shows its worst channel, so that it is above the plane exactly when TVR masks it.
     plane = float(fence.mean())
     heights = ((tv - fence).amax(0) + plane).numpy()

@@ -54,6 +54,8 @@ class Cleaner(nn.Module):
         filler = filler or ("generator" if filler_weights else DEFAULT_FILLERS[method])
         self.filler = _make_filler(filler, filler_weights)
         self.method = method
+        # TVR and LGS have no weights to say where `to` has put them.
+        self.register_buffer("_place", torch.empty(0, dtype=torch.uint8), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         """Clean N x C x H x W images in [0, 1], or one C x H x W image."""

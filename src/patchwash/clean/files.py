@@ -1,14 +1,13 @@
 """Clean one picture file or video."""
 
 import ctypes
-import logging
 import platform
+import threading
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ import imagecodecs
 import numpy as np
 import torch
 
+from patchwash import __version__
 from patchwash.clean.cleaner import Cleaner, VideoCleaner
-from patchwash.clean.outputs import begin, finished_figures, partials_of, publish, writing
+from patchwash.clean.outputs import failed_write, finished_figures, publishing
 from patchwash.clean.plan import Job
 from patchwash.clean.receipts import hash_of
 from patchwash.clean.regions import Finding
@@ -25,18 +25,16 @@ from patchwash.data.digest import digest
 from patchwash.data.frame import Frame
 from patchwash.data.kinds import VIDEOS
 from patchwash.data.pictures import describe_failure, open_picture
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, is_disk_full
+from patchwash.models.hardware import device_of, pick_device
 
 MAX_REGIONS = 10_000  # a long video would list millions
-MAX_PIXELS_IN_ALL_FRAMES = 1_000_000_000  # a picture's frames are held together
-_LARGE = 16_000_000  # pixels, past which encoding sets the peak of memory
-
-# Decoders' remarks on odd files name no file, and what matters comes back as an error.
-for _decoder in ("imagecodecs", "tifffile"):
-    logging.getLogger(_decoder).addHandler(logging.NullHandler())
+MAX_BYTES_HELD = 2_000_000_000  # a picture's frames and masks are held together
+_LARGE = 64_000_000  # bytes, past which encoding sets the peak of memory
 
 #: Told, while a video runs, the share that is done.
 OnProgress = Callable[[float], None]
+Publish = Callable[[], AbstractContextManager[list[Path]]]
 
 
 @dataclass
@@ -63,55 +61,64 @@ class Report:
 class FileCleaner:
     """A cleaner, built from its settings, that skips what a stopped run had finished."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.cleaner = Cleaner(**settings)
+    def __init__(self, settings: dict[str, Any], device: str = "cpu") -> None:
+        self.cleaner, self._turn = Cleaner(**settings), threading.Lock()
         plain = {name: value for name, value in settings.items() if not isinstance(value, Path)}
-        self.key = digest(version("patchwash"), self.cleaner, plain)
+        self.key = digest(__version__, self.cleaner, plain)
+        self.cleaner.to(pick_device(device))
 
     def __call__(self, job: Job, on_progress: OnProgress = lambda _: None) -> Report:
-        """Write the job's outputs, or none of them and report why."""
+        """Write the job's outputs, or none of them and report why. Only a full disk raises."""
         report = Report(str(job.source), str(job.output), str(job.mask) if job.mask else None)
         try:
             key = digest(self.key, hash_of(job.source), len(job.targets))
             if figures := finished_figures(job, key):
                 return replace(report, **figures)
-            with partials_of(job) as partials, warnings.catch_warnings(action="ignore"):
+            publish = partial(publishing, job, key, vars(report))
+            with warnings.catch_warnings(action="ignore"):
                 if job.kind in VIDEOS:
-                    _clean_video(job, partials, self.cleaner, report, on_progress)
+                    _clean_video(job, publish, self.cleaner, report, on_progress)
                 else:
-                    _clean_picture(job, partials, self.cleaner, report)
-                publish(job, partials, key, vars(report))
+                    _clean_picture(job, publish, self._clean_in_turn, report)
         except Exception as error:  # each decoder has errors of its own
-            return Report(str(job.source), error=describe_failure(error))
+            cause = failed_write(job, error) or describe_failure(error)
+            if is_disk_full(error):  # the rest would fail too, and a stopped run can resume
+                raise PatchwashError(f"{cause}: make room, then repeat the command") from error
+            return Report(str(job.source), error=cause)
         return report
 
+    def _clean_in_turn(self, pixels: np.ndarray) -> Finding:
+        with self._turn:  # threads share a GPU, whose memory may hold only one large picture
+            return self.cleaner.clean_pixels(pixels)
 
-def _clean_frame(frame: Frame, clean: Callable[[np.ndarray], Finding], report: Report) -> Finding:
-    pixels = frame.pixels()
-    finding = clean(pixels)
+
+def _take_over(frame: Frame, pixels: np.ndarray, finding: Finding, report: Report) -> None:
     if finding.regions:
         frame.paint(pixels, finding.mask)
     report.add(finding)
-    return finding
 
 
-def _clean_picture(job: Job, partials: list[Path], cleaner: Cleaner, report: Report) -> None:
+def _clean_picture(
+    job: Job, publish: Publish, clean: Callable[[np.ndarray], Finding], report: Report
+) -> None:
     data = job.source.read_bytes()
     picture = open_picture(data)
-    frames, masks, pixels = [], [], 0
+    frames, masks, held = [], [], 0
     for frame in picture.frames():
-        if (pixels := pixels + frame.samples[:, :, 0].size) > MAX_PIXELS_IN_ALL_FRAMES:
-            limit = MAX_PIXELS_IN_ALL_FRAMES // 10**6
-            raise PatchwashError(f"its frames together are past the limit of {limit} megapixels")
-        masks.append(_clean_frame(frame, cleaner.clean_pixels, report).mask)
+        if (held := held + frame.samples.nbytes + frame.samples[:, :, 0].size) > MAX_BYTES_HELD:
+            limit = MAX_BYTES_HELD // 10**9
+            raise PatchwashError(f"its frames together are past the limit of {limit} GB, decoded")
+        pixels = frame.pixels()
+        _take_over(frame, pixels, finding := clean(pixels), report)
+        del pixels  # it may be a second copy
+        masks.append(finding.mask)
         frames.append(frame)
     if report.frames_cleaned:
         del data  # so that a format can let go of the original before it codes the new file
-        if pixels > _LARGE and platform.libc_ver()[0] == "glibc":
+        if held > _LARGE and platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)  # it still holds the locator's freed tensors
         data = picture.encode(frames)
-    begin(job, partials)
-    with writing(job):
+    with publish() as partials:
         partials[0].write_bytes(data)
         if job.mask:
             partials[1].write_bytes(_encode_masks(masks))
@@ -127,27 +134,29 @@ def _encode_masks(masks: list[np.ndarray]) -> bytes | bytearray:
 
 
 def _clean_video(
-    job: Job, partials: list[Path], cleaner: Cleaner, report: Report, on_progress: OnProgress
+    job: Job, publish: Publish, cleaner: Cleaner, report: Report, on_progress: OnProgress
 ) -> None:
     from patchwash.data.video import Moment, edit_video
     from patchwash.data.video_writer import MaskWriter
 
     clean = VideoCleaner(cleaner)
-    begin(job, partials)
-    with ExitStack() as stack:
+    with publish() as partials, ExitStack() as stack:
         masks = stack.enter_context(closing(MaskWriter(partials[1]))) if job.mask else None
 
+        def look(frame: Frame) -> tuple[np.ndarray, torch.Tensor]:
+            pixels = frame.pixels()
+            return pixels, clean.look(pixels)
+
         def edit(frame: Frame, moment: Moment) -> None:
-            finding = _clean_frame(frame, partial(clean, seen=moment.seen), report)
+            pixels, seen = moment.seen
+            _take_over(frame, pixels, finding := clean(pixels, seen), report)
             if masks:
                 masks.write(finding.mask, moment.seconds)
             on_progress(moment.progress)
 
-        def look(frame: Frame) -> torch.Tensor:
-            return clean.look(frame.pixels())
-
         # Two frames at once keep the cores busier than one frame's many small operations do.
         threads = torch.get_num_threads()
-        stack.callback(torch.set_num_threads, threads)
-        torch.set_num_threads(max(1, threads // 2))
+        if device_of(cleaner).type == "cpu":
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(max(1, threads // 2))
         edit_video(job.source, job.kind, partials[0], edit, look, min(2, threads))

@@ -33,10 +33,10 @@ def clean_frame(frame: Picture, clean_pixels: Callable[[np.ndarray], Finding]) -
         raise PatchwashError(f"a frame must be H x W or H x W x C (1 to 4), not {pixels.shape}")
     colours = np.atleast_3d(pixels)
     colours = colours[..., : 3 if colours.shape[2] > 2 else 1]
+    if pixels.dtype not in (np.uint8, np.uint16, np.float16, np.float32, np.float64):
+        raise PatchwashError(f"a frame must be uint8, uint16 or float, not {pixels.dtype}")
     if pixels.dtype.kind == "f":
         check_images(torch.from_numpy(colours).permute(2, 0, 1)[None])
-    elif pixels.dtype not in (np.uint8, np.uint16):
-        raise PatchwashError(f"a frame must be uint8, uint16 or float, not {pixels.dtype}")
     finding = clean_pixels(colours)
     image: Picture = pixels
     if isinstance(frame, Image.Image):

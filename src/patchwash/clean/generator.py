@@ -34,8 +34,14 @@ class GeneratorFiller(Filler):
 
     def forward(self, images: Tensor, holes: Tensor) -> Tensor:
         rough = pyramid_fill(images, holes)
-        features, skips = self._coarse(rough, holes)
         filled = rough.clone()
+        if boxes := list(masked_boxes(holes)):
+            near = (..., *map(_within_reach, zip(*boxes, strict=True)))
+            self._paint(rough[near], holes[near], filled[near])
+        return filled
+
+    def _paint(self, rough: Tensor, holes: Tensor, filled: Tensor) -> None:
+        features, skips = self._coarse(rough, holes)
         # The last layers hold half of the work and see only 16 px, so they run around the holes.
         for rows, columns in masked_boxes(holes):
             y, x = (
@@ -50,7 +56,6 @@ class GeneratorFiller(Filler):
             ]
             box = (..., rows, columns)
             filled[box] = _with_detail(rough[box], detail, holes[box])
-        return filled
 
     def correct(self, rough: Tensor, holes: Tensor) -> Tensor:
         """The same on the whole picture, without branches, for the ONNX export to trace."""
@@ -83,6 +88,12 @@ class GeneratorFiller(Filler):
     def load(cls, path: str | Path | None) -> "GeneratorFiller":
         filler, _ = load_weights(cls, Path(path or SHIPPED / "inpainter.safetensors"), KIND)
         return filler.requires_grad_(False)
+
+
+def _within_reach(spans: Sequence[slice]) -> slice:
+    """All that the fill of these rows or columns depends on: two of the deepest cells around."""
+    first, last = min(span.start for span in spans), max(span.stop - 1 for span in spans)
+    return slice(max(0, first // _STRIDE - 2) * _STRIDE, (last // _STRIDE + 3) * _STRIDE)
 
 
 def _with_detail(rough: Tensor, detail: Tensor, holes: Tensor) -> Tensor:

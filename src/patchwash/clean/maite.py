@@ -11,6 +11,7 @@ from torch import Tensor
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float, white_level
+from patchwash.models.hardware import device_of
 
 Targets = TypeVar("Targets")
 Metadata = TypeVar("Metadata")
@@ -46,8 +47,7 @@ class CleanerAugmentation:
     @torch.no_grad()
     def _clean_in_place(self, images: list[Tensor]) -> None:
         pixels = torch.stack(images)
-        device = next(self.cleaner.parameters(), pixels).device
-        cleaned = self.cleaner(as_float(pixels.to(device)))
+        cleaned = self.cleaner(as_float(pixels.to(device_of(self.cleaner))))
         if not pixels.is_floating_point():
             cleaned.mul_(white_level(pixels.dtype)).round_()
         for image, result in zip(images, cleaned, strict=True):

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from patchwash.clean.plan import Job, in_the_way
-from patchwash.clean.receipts import hash_of, new_partial_path, read_receipt, write_receipt
+from patchwash.clean.receipts import hash_of, read_receipt, receipt_path, write_receipt
+from patchwash.data.atomic import atomic_path
 from patchwash.errors import PatchwashError
 
 
@@ -25,35 +26,21 @@ def finished_figures(job: Job, key: str) -> dict[str, Any] | None:
 
 
 @contextmanager
-def partials_of(job: Job) -> Iterator[list[Path]]:
-    partials = [new_partial_path(job.output) for _ in job.targets]
-    try:
-        yield partials
-    finally:
-        for path in partials:
-            with suppress(OSError):
-                path.unlink()
-
-
-def begin(job: Job, partials: list[Path]) -> None:
-    """From the first byte, others may do no more with an output than with its input."""
-    with writing(job):
-        job.output.parent.mkdir(parents=True, exist_ok=True)
+def publishing(job: Job, key: str, report: dict[str, Any]) -> Iterator[list[Path]]:
+    """Yield a path to write for each target. `report` is read when the block ends."""
+    with ExitStack() as stack:
+        partials = [stack.enter_context(atomic_path(target)) for target in job.targets]
+        # From the first byte, others may do no more with an output than with its input.
         for path in partials:
             path.touch(job.source.stat().st_mode & 0o666 | 0o600)
-
-
-def publish(job: Job, partials: list[Path], key: str, report: dict[str, Any]) -> None:
-    figures = {k: v for k, v in report.items() if k not in ("input", "output", "mask")}
-    with writing(job):
+        yield partials
+        figures = {k: v for k, v in report.items() if k not in ("input", "output", "mask")}
         write_receipt(job.output, key, [hash_of(path) for path in partials], figures)
-        for path, target in reversed(list(zip(partials, job.targets, strict=True))):
-            path.replace(target)
 
 
-@contextmanager
-def writing(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:  # the report would otherwise blame the input
-        raise PatchwashError(f"cannot write {job.output}: {error.strerror}") from error
+def failed_write(job: Job, error: Exception) -> str | None:
+    """The cause, if the fault is the output's: a report would otherwise blame the input."""
+    ours = (*job.targets, *job.output.parents, receipt_path(job.output))
+    if isinstance(error, OSError) and error.filename in map(str, ours):
+        return f"cannot write {job.output}: {error.strerror}"
+    return None

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchwash.clean.receipts import HIDDEN, receipt_path
+from patchwash.clean.receipts import receipt_path
+from patchwash.data.atomic import HIDDEN
 from patchwash.data.kinds import VIDEOS, kind_of_file, kind_of_name
 from patchwash.errors import PatchwashError
 
@@ -31,6 +32,7 @@ class Job:
 
 @dataclass
 class Plan:
+    folder: Path  #: where the outputs go
     jobs: list[Job] = field(default_factory=list)  #: with an error, where one is known already
     others: int = 0  #: files that are neither pictures nor video
     in_output: int = 0  #: files left out because they lie in the output folder
@@ -43,7 +45,8 @@ def plan_jobs(inputs: Sequence[Path], output: Path, *, masks: bool, overwrite: b
         raise PatchwashError(f"{output} names one file, but there are several: name a folder")
     if not named and output.exists() and not output.is_dir():
         raise PatchwashError(f"{output} is a file: name a folder")
-    plan, protected, taken = Plan(), set[Identity](), dict[str, Path]()
+    plan = Plan(output.parent if named else output)
+    protected, taken = set[Identity](), dict[str, Path]()
     for root in dict.fromkeys(inputs):
         if root.is_dir() and output.is_dir() and root.samefile(output):
             raise PatchwashError(f"{output} is an input, and inputs are never overwritten")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.clean.fillers import Filler
-from patchwash.images import as_float, white_level
+from patchwash.images import as_float, choose, white_level
 
 _BAND_PIXELS = 250_000
 
@@ -25,7 +25,7 @@ def resurface(images: Tensor, mask: Tensor, filler: Filler, out: Tensor) -> None
         box = (..., rows, columns)
         fill = enlarge(coarse, rows, columns, step) if step > 1 else coarse[box]
         if mask.dtype == torch.bool:
-            out[box] = torch.where(mask[box], _like(fill, images), images[box])
+            out[box] = choose(mask[box], _like(fill, images), images[box])
         else:
             blend = torch.lerp(as_float(images[box]), fill, mask[box].to(fill.dtype))
             out[box] = _like(blend, images)

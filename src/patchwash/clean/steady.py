@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.clean.resurface import masked_boxes
-from patchwash.images import as_float
+from patchwash.images import as_float, choose
 
 _GAIN, _MOST = 4, 13  # life won by each frame in which a pixel is found, and its cap
 _STILL_COST, _MOVED_COST = 1, 5  # life lost by each frame in which it is not
@@ -37,7 +37,7 @@ class SteadyMask:
             cost = torch.where(_moved(frame[box], self._as_found[box]), _MOVED_COST, _STILL_COST)
             life.copy_(torch.where(found, life + _GAIN, life - cost).clamp(0, _MOST))
             fresh = found | (life == 0)
-            self._as_found[box] = torch.where(fresh, frame[box], self._as_found[box])
+            self._as_found[box] = choose(fresh, frame[box], self._as_found[box])
         held = self._life.bool()
         if not held.view(torch.uint8).any():
             self._life = None

@@ -32,14 +32,16 @@ def clean(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line per file.")] = False,
     overwrite: options.Overwrite = False,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Processes; by default one per core, up to 8.")
+        int | None, typer.Option(min=1, help="Files at once; by default one per core, up to 8.")
     ] = None,
     ray: Ray = None,
+    device: options.Device = "auto",
 ) -> None:
     """Remove patches from pictures and video. Resumes if it was stopped."""
     from patchwash.clean.plan import plan_jobs
 
     plan = plan_jobs(inputs, output, masks=masks, overwrite=overwrite)
+    options.check_writable(plan.folder)
     from patchwash.clean.workers import clean_files
 
     settings = {
@@ -62,7 +64,7 @@ def clean(
     try:
         with (
             progress_bar("Cleaning", len(plan.jobs)) as update,
-            closing(clean_files(plan.jobs, settings, workers, update, ray)) as reports,
+            closing(clean_files(plan.jobs, settings, workers, update, ray, device)) as reports,
         ):
             for report in reports:
                 if report.error:

@@ -1,10 +1,13 @@
 """`patchwash demo`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from patchwash.cli import options
+from patchwash.cli.console import printable
 from patchwash.data.atomic import atomic_path
 
 
@@ -12,22 +15,29 @@ def demo(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder for the pictures.")
     ] = Path("patchwash-demo"),
+    overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Fool ResNet-18 with a patch on real photos, then clean it off. Downloads the model once."""
     from rich.console import Console
     from rich.table import Table
 
-    from patchwash.audit.demo import STAGES, draw_demo, run_demo
+    from patchwash.audit.demo import PHOTOS, STAGES, draw_demo, run_demo
     from patchwash.images import to_picture
+    from patchwash.models.hardware import pick_device
 
-    scenes = run_demo()
+    picture, patched = output / "demo.png", output / "patched"
+    for path in (picture, *(patched / f"{name}.png" for name in PHOTOS)):
+        options.check_output(path, overwrite)
+    scenes = run_demo(pick_device(device))
     table = Table("", *STAGES, title="What ResNet-18 sees")
     for scene in scenes:
         table.add_row(scene.name, *scene.answers)
-        with atomic_path(output / "patched" / f"{scene.name}.png") as partial:
+        with atomic_path(patched / f"{scene.name}.png") as partial:
             to_picture(scene.images[1]).save(partial, "PNG")
-    with atomic_path(output / "demo.png") as partial:
+    with atomic_path(picture) as partial:
         draw_demo(scenes).savefig(partial, format="png", dpi=100)
     Console().print(table)
-    print(f"The picture is {output / 'demo.png'}.")
-    print(f"Next, try: patchwash clean {output / 'patched'} -o {output / 'cleaned'}")
+    print(printable(f"The picture is {picture}."))
+    command = ["patchwash", "clean", str(patched), "-o", str(output / "cleaned")]
+    print(printable(f"Next, try: {shlex.join(command)}"))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import typer
 
-from patchwash.errors import PatchwashError, lack_of_memory
+from patchwash.errors import PatchwashError, is_disk_full, lack_of_memory
 
 
 class Failure(NamedTuple):
@@ -30,16 +30,14 @@ def failure_of(error: BaseException) -> Failure | None:
     if lack := lack_of_memory(error):
         return Failure(lack)
     # A library may raise an error of its own while Ctrl-C or a full disk unwinds it.
-    if (cause := error.__context__) and (isinstance(cause, KeyboardInterrupt) or _is_full(cause)):
+    if (cause := error.__context__) and (
+        isinstance(cause, KeyboardInterrupt) or is_disk_full(cause)
+    ):
         return failure_of(cause)
     return None
 
 
-def _is_full(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
 def _describe(error: OSError) -> str:
-    if _is_full(error):
+    if is_disk_full(error) or error.errno == errno.EFBIG:
         return f"cannot write {error.filename or 'the output'}: {error.strerror}"
     return f"{error.filename}: {error.strerror}" if error.filename else str(error)

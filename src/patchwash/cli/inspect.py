@@ -7,6 +7,7 @@ import typer
 
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.cli import options
+from patchwash.cli.console import printable
 from patchwash.data.atomic import atomic_path
 from patchwash.errors import PatchwashError, check_choice
 
@@ -21,6 +22,7 @@ def inspect(
     block: options.Block = None,
     filler_weights: options.FillerWeights = None,
     overwrite: options.Overwrite = False,
+    device: options.Device = "auto",
 ) -> None:
     """Draw why a region was masked: input, TV surface, score, mask and result."""
     ending = output.suffix.lower()
@@ -31,6 +33,7 @@ def inspect(
     from patchwash.audit.explain import explain
     from patchwash.clean.cleaner import Cleaner
     from patchwash.data.pictures import read_rgb
+    from patchwash.models.hardware import pick_device
 
     cleaner = Cleaner(
         method,
@@ -39,8 +42,9 @@ def inspect(
         weights=weights,
         block=block,
         filler_weights=filler_weights,
-    )
+    ).to(pick_device(device))
     figure, finding = explain(cleaner, read_rgb(image))
     with atomic_path(output) as partial:
         figure.savefig(partial, format=ending[1:], dpi=110)
-    print(f"{len(finding.regions)} region(s), {finding.share:.1%} of the image: see {output}")
+    found = f"{len(finding.regions)} region(s), {finding.share:.1%} of the image"
+    print(printable(f"{found}: see {output}"))

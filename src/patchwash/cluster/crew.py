@@ -31,6 +31,13 @@ def count_cores() -> int:
     return os.cpu_count() or 1
 
 
+def count_gpus() -> float:
+    """Those of the Ray that is connected."""
+    import ray
+
+    return ray.cluster_resources().get("GPU", 0)
+
+
 def _umask() -> int:
     os.umask(mask := os.umask(0o077))
     return mask
@@ -43,7 +50,7 @@ class Brief:
     build: Callable[[], Function]  #: loads the models. An item may come twice to what it returns
     marker: Path  #: a spare name among the outputs, by which workers prove that they share them
     threads: int = 1
-    gpu: bool = False
+    gpu: float = 0  #: the share of one that a worker takes
     folder: Path = field(default_factory=Path.cwd)
     umask: int = field(default_factory=_umask)
     run: str = field(default_factory=secrets.token_hex)
@@ -109,6 +116,8 @@ def crew_at(address: str, brief: Brief, workers: int | None) -> Iterator[Crew]:
     with connected(address, workers or max(1, count_cores() // brief.threads)):
         import ray.data
 
+        if brief.gpu and not count_gpus():  # Ray would wait for one for ever
+            raise PatchwashError(f"the Ray at {address} has no GPU: pass --device cpu")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
@@ -119,7 +128,7 @@ def crew_at(address: str, brief: Brief, workers: int | None) -> Iterator[Crew]:
         options = {
             "compute": ray.data.TaskPoolStrategy(size=workers),
             "num_cpus": 1 if address == LOCAL else min(brief.threads, largest or brief.threads),
-            "num_gpus": int(brief.gpu),
+            "num_gpus": float(brief.gpu),
             "max_calls": 0,
             "max_retries": 1,
         }
