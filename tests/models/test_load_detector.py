@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import patchwash as pw
-from patchwash.models.load_detector import is_detector
+from patchwash.models.load_detector import is_detector, load_model
 from patchwash.models.model_file import save_classifier
 from patchwash.models.small_detector import SmallDetector
 from patchwash.models.small_detector_net import GridNet
@@ -131,3 +131,12 @@ def test_what_is_no_detector(folder):
     save_classifier(nn.Linear(3, 2), "classifier.safetensors")
     names = "classifier.safetensors", "small-cnn", "out/model.onnx", "hf-hub:timm/resnet18", folder
     assert not any(is_detector(name) for name in (*names, nn.Linear(3, 2)))
+
+
+@pytest.mark.parametrize("attribute", ["retinanet", "classifier"])
+def test_either_kind_of_model_is_built_once(folder, attribute):
+    with (folder / "own_detectors.py").open("a") as code:
+        code.write("with open('runs', 'a') as runs: runs.write('x')")
+    model = load_model(f"own_detectors.py:{attribute}")
+    assert is_detector(model) == (attribute == "retinanet")
+    assert (folder / "runs").read_text() == "x"

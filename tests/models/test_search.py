@@ -5,8 +5,10 @@ import torch
 from torch import nn
 
 from patchwash.models.fold import fold_batch_norm
-from patchwash.models.search import search_copy
+from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.search import gains_from_bfloat16, in_own_precision, search_copy
 from patchwash.models.stem import speed_up_stems
+from patchwash.models.yolo import YoloDetector
 
 
 def gradient(forward, images):
@@ -55,3 +57,38 @@ def test_a_custom_backward_survives():
     model, images = Model(12, 3), torch.rand(1, 3, 2, 2)
     searched = search_copy(model, images, bfloat16=False)
     torch.testing.assert_close(gradient(searched, images), gradient(model, images))
+
+
+class Tokens(nn.Module):
+    """A normalised map, read as a row of tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = (
+            nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)),
+            nn.Linear(8, 6),
+        )
+
+    def forward(self, images):
+        return self.head(self.embed(images).flatten(2).transpose(1, 2)).tanh()
+
+
+@pytest.mark.parametrize("kind", ["classifier", "copy", "detector"])
+def test_one_image_has_the_gradient_that_it_has_in_a_batch(kind):
+    torch.manual_seed(0)
+    net, images = Tokens().eval(), torch.rand(2, 3, 8, 8)
+    net.register_forward_hook(lambda *call: call[2].sigmoid())
+    detector = YoloDetector(net, ["a"], "v5-decoded", input_size=8, stride=8)
+    forward = {
+        "classifier": in_own_precision(net),
+        "copy": search_copy(net, images[:1]),
+        "detector": lambda batch: detector.candidates(batch).score_logits,
+    }[kind]
+    torch.testing.assert_close(gradient(forward, images[:1]), gradient(forward, images)[:1])
+
+
+def test_only_strided_depthwise_convolutions_rule_out_bfloat16():
+    cpu = torch.device("cpu")
+    assert not gains_from_bfloat16(nn.Conv2d(4, 4, 3, 2, groups=4), cpu)
+    for layer in (nn.Conv2d(1, 4, 3, 2), nn.Conv2d(4, 4, 3, groups=4)):
+        assert gains_from_bfloat16(layer, cpu) == has_fast_bfloat16(cpu)

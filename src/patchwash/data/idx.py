@@ -13,6 +13,8 @@ from patchwash.data.listing import Listing
 from patchwash.errors import PatchwashError
 
 _NAME = re.compile(r"(.*)(images|labels)[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
+# EMNIST's largest file has 700,000 images, in 550 MB.
+_MOST_UNPACKED, _MOST_PACKED_IMAGES = 2**30, 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +41,10 @@ def list_idx(chosen: list[Path], training: bool = False) -> IdxListing:
     folder, prefix = splits[0]
     images_path, labels_path = (_find(folder, prefix, kind) for kind in ("images", "labels"))
     images, labels = _read(images_path, 3), _read(labels_path, 1)
-    if len(images) != len(labels) or not images.size:
+    if len(images) != len(labels):
         raise PatchwashError(
             f"{images_path} holds {len(images)} images and {labels_path.name} holds "
-            f"{len(labels)} labels: they are empty, or from different splits"
+            f"{len(labels)} labels: they may be from different splits"
         )
     return IdxListing(
         names=[f"{prefix}{index:05}" for index in range(len(labels))],
@@ -67,20 +69,26 @@ def _find(folder: Path, prefix: str, kind: str) -> Path:
 
 
 def _read(path: Path, dimensions: int) -> np.ndarray:
+    packed, start = path.suffix.lower() == ".gz", 4 + 4 * dimensions
     try:
-        if path.suffix.lower() == ".gz":
-            raw = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8)
-        else:
-            raw = np.memmap(path, np.uint8, "r")
-    except (OSError, EOFError, ValueError, zlib.error) as error:
+        with gzip.open(path) if packed else path.open("rb") as file:
+            head = file.read(start)
+            if len(head) < start or head[:4] != bytes([0, 0, 8, dimensions]):
+                raise PatchwashError(f"{path} is not a {dimensions}-dimensional IDX file of bytes")
+            shape = np.frombuffer(head[4:], ">u4").tolist()
+            if not (count := math.prod(shape)):
+                raise PatchwashError(f"{path} is empty")
+            if packed and (count > _MOST_UNPACKED or shape[0] > _MOST_PACKED_IMAGES):
+                raise PatchwashError(
+                    f"{path} declares {count} values, too many to unpack in memory: gunzip it"
+                )
+            if packed:  # one more than declared shows a surplus, without unpacking it all
+                values = np.frombuffer(file.read(count + 1), np.uint8)
+            else:
+                values = np.memmap(path, np.uint8, "r")[start:]
+    except (OSError, EOFError, zlib.error) as error:
         raise PatchwashError(f"cannot read {path}: {error}") from error
-    start = 4 + 4 * dimensions
-    if len(raw) < start or raw[:4].tolist() != [0, 0, 8, dimensions]:
-        raise PatchwashError(f"{path} is not a {dimensions}-dimensional IDX file of bytes")
-    shape = raw[4:start].view(">u4").tolist()
-    if len(raw) - start != math.prod(shape):
-        raise PatchwashError(
-            f"{path} should hold {math.prod(shape)} values but holds {len(raw) - start}: "
-            "the download may be incomplete"
-        )
-    return raw[start:].reshape(shape)
+    if len(values) != count:
+        found = "more" if len(values) > count else f"{len(values)}: the download may be incomplete"
+        raise PatchwashError(f"{path} should hold {count} values but holds {found}")
+    return values.reshape(shape)

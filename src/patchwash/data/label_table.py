@@ -1,5 +1,6 @@
 """labels.csv, as spreadsheets save it."""
 
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -126,7 +127,7 @@ class PictureFinder:
 
     def find(self, cell: str, where: str) -> str:
         name = PurePosixPath(cell.replace("\\", "/")).as_posix()
-        if len(name) < 1024 and (self.folder / name).is_file():
+        if os.path.isfile(self.folder / name):  # noqa: PTH113 (pathlib fails on a long name)
             return name
         if self.by_name is None:
             self.by_name = defaultdict(list)

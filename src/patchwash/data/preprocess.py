@@ -12,6 +12,8 @@ from patchwash.images import as_float, to_grey
 
 Fit = Literal["cover", "squash", "border"]
 
+_SPARE = 16  # times what fills the box
+
 
 @dataclass(frozen=True)
 class Preprocess:
@@ -28,6 +30,8 @@ class Preprocess:
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
         """H x W x 3 of uint8 or uint16 to float C x H x W in [0, 1]."""
+        if self.fit == "cover":
+            pixels = _middle(pixels, *(self.resize or self.size))
         return self._crop(self._resize(pixels, *self._resized_size(*pixels.shape[:2])))
 
     def _resized_size(self, height: int, width: int) -> tuple[int, int]:
@@ -66,6 +70,14 @@ class Preprocess:
         canvas[:] = torch.tensor(self.border).view(-1, 1, 1) / 255
         canvas[:, *target] = image[:, *source]
         return canvas
+
+
+def _middle(pixels: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """A sliver without the ends that a box crops anyway, which enlarged could fill the memory."""
+    height, width = pixels.shape[:2]
+    top = max(0, height - _SPARE * (1 + width * rows // columns)) // 2
+    left = max(0, width - _SPARE * (1 + height * columns // rows)) // 2
+    return pixels[top : height - top, left : width - left]
 
 
 def _as_tensor(picture: Image.Image) -> Tensor:

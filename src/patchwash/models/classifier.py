@@ -9,6 +9,7 @@ from torch.nn import functional
 from patchwash.data.preprocess import Preprocess
 from patchwash.images import as_float, to_grey
 from patchwash.models.hardware import device_of
+from patchwash.models.logits import unsqueezed as unsqueezed
 
 
 class Classifier(nn.Module):
@@ -67,11 +68,6 @@ def _conform(images: Tensor, size: tuple[int, int] | None, channels: int | None)
 def logits_of(output: Tensor) -> Tensor:
     """transformers' models return their logits inside an object."""
     return getattr(output, "logits", output)
-
-
-def unsqueezed(scores: Tensor, count: int) -> Tensor:
-    """A model that calls `squeeze()` loses a batch of one, which every search comes down to."""
-    return scores[None] if count == 1 and scores.ndim == 1 and len(scores) > 1 else scores
 
 
 def find_classifier(model: nn.Module) -> Classifier | None:

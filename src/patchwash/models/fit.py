@@ -23,10 +23,11 @@ from patchwash.data.listing import Listing
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images
 from patchwash.models.chance import check_above_chance, warn_if_unnormalised
-from patchwash.models.classifier import Classifier, unsqueezed
+from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
+from patchwash.models.logits import NotLogits, checked_logits
 from patchwash.models.user_code import class_names_of, preprocess_of
 
 __all__ = ["class_names_of", "load_data_for", "load_training_data"]
@@ -34,10 +35,6 @@ __all__ = ["class_names_of", "load_data_for", "load_training_data"]
 Data = str | os.PathLike[str] | Dataset[Any] | tuple[Tensor, Tensor]
 
 _LEAST_FOR_CHECKS = 64
-
-
-class _NotLogits(PatchwashError):
-    """The model runs, but what it returns is not a classifier's answer."""
 
 
 def load_data_for(
@@ -82,7 +79,7 @@ def load_training_data(model: nn.Module, data: Data) -> LabelledImages:
         return data
     try:
         return load_data_for(model, data, check_accuracy=False, training=True)
-    except _NotLogits:
+    except NotLogits:
         with isolated("cannot read the data"):
             if not isinstance(data, str | os.PathLike):
                 return _from_memory(data, None)
@@ -182,11 +179,6 @@ def _check_labels(images: LabelledImages, class_count: int) -> None:
 def _count_classes(model: nn.Module, image: Tensor) -> int:
     # Two images, since a model that squeezes its output loses the batch of one.
     count = _logits(model, torch.stack([image, image])).shape[1]
-    if count < 2:
-        raise _NotLogits(
-            "the model has one output, but needs a logit for each class: "
-            "for a binary score z, return torch.cat([torch.zeros_like(z), z], 1)"
-        )
     names = class_names_of(model)
     if names and len(names) != count:
         raise PatchwashError(f"the model has {count} outputs but {len(names)} class_names")
@@ -197,15 +189,8 @@ def _logits(model: nn.Module, images: Tensor) -> Tensor:
     shape = " x ".join(map(str, images.shape))
     advice = "" if preprocess_of(model) else " (an input_size attribute sets the size for files)"
     with isolated(f"the model fails on images of {shape}{advice}"):
-        logits = model(images.to(weight_of(model, images), copy=True))  # it may work in place
-    if not isinstance(logits, Tensor) or not logits.is_floating_point():
-        kind = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
-        raise _NotLogits(f"the model must return a float tensor, N x classes, not {kind}")
-    logits = unsqueezed(logits, len(images))
-    if logits.ndim != 2 or len(logits) != len(images):
-        raise _NotLogits(
-            f"the model must return N x classes, but gives {tuple(logits.shape)} for {shape}"
-        )
+        output = model(images.to(weight_of(model, images), copy=True))  # it may work in place
+    logits = checked_logits(output, len(images))
     if logits.isnan().any():
         raise PatchwashError("the model returns NaN on clean images: check its weights and dtype")
     return logits

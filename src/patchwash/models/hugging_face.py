@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from patchwash.data.preprocess import Fit, Preprocess
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, check_extra
 from patchwash.models.classifier import Classifier
 from patchwash.models.detector import not_a_classifier
 from patchwash.models.zoo import load_timm
@@ -25,12 +25,9 @@ class _ToBGR(nn.Module):
 
 
 def read_config(name: str) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise PatchwashError(
-            f"{name} needs transformers: pip install 'patchwash[transformers]'"
-        ) from error
+    check_extra("transformers", name)
+    import transformers
+
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:

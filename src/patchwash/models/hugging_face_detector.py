@@ -14,7 +14,7 @@ from patchwash.models import log_odds
 from patchwash.models.detector import Candidates, Detections
 from patchwash.models.hardware import weight_of
 from patchwash.models.hugging_face import detects_objects, load_pretrained, read_config
-from patchwash.models.true_gradient import TrueGradient
+from patchwash.models.true_gradient import NothingDetached
 from patchwash.models.wrapped_detector import WrappedDetector, extent, with_short_side
 
 _PLAIN = ("detr", "yolos")  # need no repair, which costs a Python call for each operation
@@ -40,7 +40,7 @@ class HuggingFaceDetector(WrappedDetector):
         mask = inputs.get("pixel_mask")
         padding = {} if mask is None or mask.all() else {"pixel_mask": mask.to(pixels.device)}
         repair = pixels.requires_grad and self.config.model_type not in _PLAIN
-        with TrueGradient() if repair else nullcontext():
+        with NothingDetached() if repair else nullcontext():
             output = self.net(pixel_values=pixels, return_dict=True, **padding)
         output.logits, output.pred_boxes = as_float(output.logits), as_float(output.pred_boxes)
         return output, pixels.shape[2:]

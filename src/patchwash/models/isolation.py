@@ -6,7 +6,7 @@ from contextlib import contextmanager, redirect_stdout
 
 import torch
 
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, lack_of_memory
 from patchwash.models.random_state import kept_random_state
 
 
@@ -23,4 +23,4 @@ def isolated(failure: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:  # a script may parse arguments when imported
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         cause = f"{type(error).__name__}: {' '.join(lines[:3])[:300]}"
-        raise PatchwashError(f"{failure}: {cause}") from error
+        raise PatchwashError(f"{failure}: {lack_of_memory(error) or cause}") from error

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import safe_open
+from torch import nn
 
 from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
@@ -20,6 +21,7 @@ from patchwash.models.model_file import (
     KIND,
     NETS,
     build,
+    built_to_fit,
     load_weights,
     net_name,
     with_origin,
@@ -45,9 +47,7 @@ def load_classifier(name: str | Path) -> Classifier:
     if ending == ".safetensors":
         return _load_trained(name)
     if names_code(name):
-        if library_of(net := load_attribute(name)):
-            raise not_a_classifier(name)
-        return with_origin(as_classifier(net, name), {"code": name})
+        return classifier_from_code(load_attribute(name), name)
     if ending == ".py":
         raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
     if ending in WEIGHT_FILES:
@@ -58,6 +58,12 @@ def load_classifier(name: str | Path) -> Classifier:
     if net_name(name) in NETS:
         raise PatchwashError(f"{name} has no weights yet: make some with `patchwash train`")
     return _load_from_library(name)
+
+
+def classifier_from_code(net: nn.Module, name: str) -> Classifier:
+    if library_of(net):
+        raise not_a_classifier(name)
+    return with_origin(as_classifier(net, name), {"code": name})
 
 
 def names_code(name: str) -> bool:
@@ -98,7 +104,7 @@ def _load_trained(name: str) -> Classifier:
         if base:
             model = load_classifier(base)
         elif "net" in origin:
-            model = build(origin)
+            model = built_to_fit(lambda: build(origin), tensors, path)
         elif "library" in origin:
             model = _load_from_library(origin["library"])
         else:
@@ -107,7 +113,7 @@ def _load_trained(name: str) -> Classifier:
                 f"{path} holds weights for a model from your own code{code}, and a file never "
                 f"chooses what is run: name both, as in file.py:attribute+{path}"
             )
-        load_weights(model, tensors, path)
+        load_weights(model, tensors, info, path)
     model.name = name
     return model
 

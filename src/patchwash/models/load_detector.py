@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from patchwash.errors import PatchwashError
+from patchwash.models.classifier import Classifier
 from patchwash.models.detector import Detector, library_of
 from patchwash.models.detector_zoo import load_torchvision_detector
 from patchwash.models.hugging_face import detects_objects, read_config
@@ -17,6 +18,8 @@ from patchwash.models.load import (
     DETECTOR_KIND,
     WEIGHT_FILES,
     base_and_file,
+    classifier_from_code,
+    load_classifier,
     names_code,
     only_weights,
     quiet,
@@ -50,6 +53,18 @@ def load_detector(name: str | Path | nn.Module, size: int | None = None) -> Dete
     detector = copy.copy(detector)  # it may be the user's own
     vars(detector)["size"] = size
     return detector
+
+
+@torch.inference_mode(False)
+def load_model(name: str | Path) -> Classifier | Detector:
+    """Whichever of the two the name gives. The user's own code is run once."""
+    name = str(name)
+    if names_code(name) and not name.lower().endswith(".safetensors"):
+        if not library_of(net := load_attribute(name)):
+            return classifier_from_code(net, name)
+        with isolated(f"cannot load {name}"), quiet():
+            return _wrap(net, name)
+    return load_detector(name) if is_detector(name) else load_classifier(name)
 
 
 def is_detector(name: str | Path | nn.Module) -> bool:

@@ -13,14 +13,14 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from patchwash.data.labelled import describe_listing, list_labelled
 from patchwash.data.preprocess import Preprocess
-from patchwash.data.tensor_file import load_tensors, save_tensors
+from patchwash.data.tensor_file import save_tensors
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.classifier import Classifier
 from patchwash.models.isolation import isolated
@@ -31,6 +31,9 @@ from patchwash.models.vae import Vaes
 
 KIND = "a classifier"
 _NOISE = "pixel_dp/"
+_LONGEST_SIDE = 8192
+
+Model = TypeVar("Model", bound=nn.Module)
 
 #: Each is called as `build(shape, classes, **settings)`, with settings that JSON can hold.
 NETS: dict[str, Callable[..., nn.Module]] = {
@@ -66,19 +69,39 @@ def build(origin: dict[str, Any]) -> Classifier:
     if origin["net"] == "vae":
         raise PatchwashError("the file holds a VAE, which classifies only if trained --per-class")
     check_choice("net", origin["net"], NETS)
-    stored = origin["preprocess"].items()
-    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored}
-    preprocess = Preprocess(**fields)
+    preprocess, names = stored_preprocess(origin), origin["class_names"]
     shape = preprocess.channels, *preprocess.size
     model = Classifier(
         NETS[origin["net"]](shape, origin["classes"], **origin["settings"]),
         name=origin["net"],
         preprocess=preprocess,
-        class_names=origin["class_names"],
+        class_names=names and [str(name) for name in names],
         fixed_size=preprocess.size,
         channels=preprocess.channels,
     )
     return with_origin(model, origin)
+
+
+def stored_preprocess(origin: dict[str, Any]) -> Preprocess:
+    """Our own nets differ only in their sizes and channels."""
+    stored = origin["preprocess"]
+    size, resize = tuple(stored["size"]), tuple(stored["resize"] or ())
+    (height, width), (rows, columns) = size, resize or size
+    check_sides(height, width, rows, columns, stored["channels"])
+    return Preprocess(size, resize or None, channels=stored["channels"])
+
+
+def check_sides(*sides: object) -> None:
+    """Sizes from a file, which a caller within `isolated` names."""
+    if not all(type(side) is int and 0 < side <= _LONGEST_SIDE for side in sides):
+        raise ValueError(f"its sizes must be whole numbers from 1 to {_LONGEST_SIDE}")
+
+
+def built_to_fit(make: Callable[[], Model], tensors: dict[str, Tensor], path: Path) -> Model:
+    """A file's settings may declare any size, so they first meet its weights without memory."""
+    with torch.device("meta"):
+        _own_weights(make(), tensors, path)
+    return make()
 
 
 def with_origin(model: Classifier, origin: Any) -> Classifier:
@@ -131,21 +154,29 @@ def stored_name(model: nn.Module, path: Path) -> str:
     return f"{code}+{path}" if code else str(path)
 
 
-def load_weights(model: Classifier, tensors: dict[str, Tensor], path: Path) -> None:
+def load_weights(
+    model: Classifier, tensors: dict[str, Tensor], info: dict[str, Any], path: Path
+) -> None:
     """If the file has a noise layer, the model gains it."""
-    noise = {name: tensors[name] for name in tensors if name.startswith(_NOISE)}
-    tensors = {name: tensors[name] for name in tensors if name not in noise}
-    wanted = {name: tuple(value.shape) for name, value in _net_of(model).state_dict().items()}
-    found = {name: tuple(value.shape) for name, value in tensors.items()}
-    if odd := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
-        raise PatchwashError(
-            f"{path} does not fit {model.name}: {odd[0]} is {found.get(odd[0], 'missing')} "
-            f"in the file and {wanted.get(odd[0], 'missing')} in the model"
-        )
-    _net_of(model).load_state_dict(tensors)
-    if settings := load_tensors(path, KIND)[1].get("pixel_dp"):
+    _net_of(model).load_state_dict(_own_weights(model, tensors, path))
+    if settings := info.get("pixel_dp"):
+        direction = tensors.get(_NOISE + "direction")
+        settings |= {"shape": None if direction is None else direction.shape[1:]}
         # The noise goes in front of the resizing and the normalisation, as it did in training.
         model.net = PixelDP(copy.deepcopy(model), **settings)
         model.normalises, model.fixed_size, model.channels = False, None, None
         for name, value in model.net.named_buffers(recurse=False):
-            value.copy_(noise[_NOISE + name])
+            value.copy_(tensors[_NOISE + name])
+
+
+def _own_weights(model: nn.Module, tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
+    tensors = {name: value for name, value in tensors.items() if not name.startswith(_NOISE)}
+    wanted = {name: tuple(value.shape) for name, value in _net_of(model).state_dict().items()}
+    found = {name: tuple(value.shape) for name, value in tensors.items()}
+    if odd := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
+        raise PatchwashError(
+            f"{path} does not fit {getattr(model, 'name', 'its own settings')}: {odd[0]} is "
+            f"{found.get(odd[0], 'missing')} in the file and {wanted.get(odd[0], 'missing')} "
+            "in the model"
+        )
+    return tensors

@@ -80,7 +80,11 @@ def load_onnx(path: Path) -> Classifier:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
     options.intra_op_num_threads = torch.get_num_threads()
-    net = OnnxNet(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]), path)
+    # With a fallback, it prints a banner and tries a damaged file again.
+    session = onnxruntime.InferenceSession(
+        path, options, ["CPUExecutionProvider"], enable_fallback=False
+    )
+    net = OnnxNet(session, path)
     return Classifier(
         net,
         name=str(path),

@@ -11,16 +11,18 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.classifier import Classifier, logits_of
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
+from patchwash.models.logits import checked_logits
 from patchwash.models.random_state import kept_random_state
 
 #: The norm in which each noise hides a change.
 NOISES = {"gaussian": 2, "laplace": 1}
 
 _FIRST_ITERATIONS = 30
+_MOST_DRAWS = 10_000  # they pass through the model as one batch
 
 
 class PixelDP(nn.Module):
@@ -49,7 +51,10 @@ class PixelDP(nn.Module):
             raise PatchwashError(f"the model must be an nn.Module, not {type(model).__name__}")
         if not 0 < std < math.inf:
             raise PatchwashError(f"std must be a finite number above 0, not {std}")
-        check_at_least(1, draws=draws)
+        if not (isinstance(draws, int) and 1 <= draws <= _MOST_DRAWS):
+            raise PatchwashError(
+                f"draws must be a whole number from 1 to {_MOST_DRAWS}, not {draws}"
+            )
         check_choice("noise", noise.lower(), NOISES)
         earlier = find_pixel_dp(model)
         self.model: nn.Module = earlier.model if earlier else model
@@ -102,13 +107,8 @@ class PixelDP(nn.Module):
             noise.normal_()
         else:
             noise.exponential_(math.sqrt(2)).sub_(noise.clone().exponential_(math.sqrt(2)))
-        logits = logits_of(after(features + deviation * noise.to(features.device)))
-        if logits.ndim == 1 == len(features):
-            logits = logits[None]  # the model squeezed a batch of one away
-        if logits.ndim != 2 or logits.shape[1] < 2:
-            found = tuple(logits.shape)
-            raise PatchwashError(f"the model must return N x classes logits, not {found}")
-        return logits.unflatten(0, (draws, len(images)))
+        output = logits_of(after(features + deviation * noise.to(features.device)))
+        return checked_logits(output, len(features)).unflatten(0, (draws, len(images)))
 
     @torch.inference_mode(False)  # or training could not update the buffers
     def _start_estimate(self, shape: Sequence[int] | None) -> None:

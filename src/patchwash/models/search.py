@@ -12,6 +12,7 @@ from patchwash.errors import PatchwashError
 from patchwash.models.fold import fold_batch_norm
 from patchwash.models.hardware import has_fast_bfloat16, weight_of
 from patchwash.models.stem import speed_up_stems
+from patchwash.models.true_gradient import mend_batch_norms
 
 Forward = Callable[[Tensor], Tensor]
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,6 +36,7 @@ def in_own_precision(model: nn.Module) -> Forward:
         if not isinstance(output, Tensor):
             name = type(model).__name__
             raise PatchwashError(f"{name} must return a tensor, not {type(output).__name__}")
+        mend_batch_norms(images, output)
         return output.to(torch.promote_types(output.dtype, torch.float32))
 
     return forward
@@ -46,12 +48,19 @@ def search_copy(model: nn.Module, sample: Tensor, bfloat16: bool = True) -> Forw
     bfloat16 = bfloat16 and sum(each.numel() for each in model.parameters()) >= _LEAST_WEIGHTS
     try:
         expected = probe_gradient(exact, sample)
-        for candidate in _copies(model, bfloat16 and has_fast_bfloat16(sample.device)):
+        for candidate in _copies(model, bfloat16 and gains_from_bfloat16(model, sample.device)):
             if agrees(candidate, sample, expected):
                 return candidate
     except Exception:  # models may refuse to be copied or have no gradient, in any way
         pass
     return exact
+
+
+def gains_from_bfloat16(model: nn.Module, device: torch.device) -> bool:
+    """A CPU has no quick bfloat16 gradient for a strided depthwise convolution."""
+    convolutions = (each for each in model.modules() if isinstance(each, nn.Conv2d))
+    depthwise = (1 < c.groups == c.in_channels and max(c.stride) > 1 for c in convolutions)
+    return has_fast_bfloat16(device) and not (device.type == "cpu" and any(depthwise))
 
 
 def _copies(model: nn.Module, bfloat16: bool) -> Iterator[Forward]:

@@ -18,6 +18,7 @@ from patchwash.models import log_odds
 from patchwash.models.detector import Candidates
 from patchwash.models.isolation import isolated
 from patchwash.models.load import DETECTOR_KIND
+from patchwash.models.model_file import check_sides
 from patchwash.models.small_detector_net import GridNet
 from patchwash.models.wrapped_detector import WrappedDetector
 from patchwash.models.yolo import YoloDetector
@@ -82,8 +83,10 @@ def load_small_detector(path: str | os.PathLike[str], size: int | None = None) -
         tensors, info = load_tensors(file, DETECTOR_KIND)
         if info["architecture"] not in timm.list_models():  # other names could start a download
             raise PatchwashError(f"{path} needs {info['architecture']!r}, which this timm lacks")
-        net = GridNet(info["architecture"], len(info["class_names"]))
+        check_sides(info["size"])
+        names = [str(name) for name in info["class_names"]]
+        net = GridNet(info["architecture"], len(names))
         net.load_state_dict(tensors)
-        detector = SmallDetector(str(path), info["class_names"], net, info["size"])
+        detector = SmallDetector(str(path), names, net, info["size"])
     detector.size = size or detector.size
     return detector.eval()

@@ -26,7 +26,8 @@ class Linears(nn.Module):
         super().__init__()
         self.copies, self.inputs, self.outputs = copies, inputs, outputs
         # Flat, or an optimiser for matrices would take the copies for rows and mix them.
-        self.weight = nn.Parameter(torch.randn(copies * inputs * outputs) / _GAIN / inputs**0.5 / 2)
+        weight = torch.randn(copies * inputs * outputs)
+        self.weight = nn.Parameter(weight.div_(_GAIN).div_(inputs**0.5).div_(2))
         self.bias = nn.Parameter(torch.zeros(copies * outputs))
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.isolation import isolated
-from patchwash.models.model_file import KIND
+from patchwash.models.model_file import KIND, built_to_fit, stored_preprocess
 from patchwash.models.vae import Vae
 
 
@@ -23,7 +23,8 @@ def load_vae(path: str | os.PathLike[str]) -> Vae:
                 f"{path} holds a classifier, not one VAE of all the data: make that with "
                 "`patchwash train vae`, without --per-class"
             )
-        (height, width), channels = (origin["preprocess"][key] for key in ("size", "channels"))
-        vae = Vae((channels, height, width), **origin["settings"])
+        preprocess = stored_preprocess(origin)
+        shape = preprocess.channels, *preprocess.size
+        vae = built_to_fit(lambda: Vae(shape, **origin["settings"]), tensors, file)
         vae.load_state_dict(tensors)
     return vae.eval()

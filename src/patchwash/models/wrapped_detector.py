@@ -13,10 +13,10 @@ from patchwash.images import as_float
 from patchwash.models.detector import Candidates, Detections, Detector
 from patchwash.models.fold import fold_by_watching
 from patchwash.models.frozen import frozen
-from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.models.inner_features import inner_features
 from patchwash.models.resizing import resized
-from patchwash.models.search import agrees, lay_out, probe_gradient
+from patchwash.models.search import agrees, gains_from_bfloat16, lay_out, probe_gradient
+from patchwash.models.true_gradient import mend_batch_norms
 
 _LONGEST = 8  # times `size`: a sliver must not be enlarged without bound
 
@@ -53,11 +53,16 @@ class WrappedDetector(Detector):
             blank = vars(self.candidates(images.new_zeros(1, *images.shape[1:])))
             return Candidates(**{key: each[:0] for key, each in blank.items() if each is not None})
         with self._running():
-            return self._candidates(_rgb(images))
+            return self._mended_candidates(images)
+
+    def _mended_candidates(self, images: Tensor) -> Candidates:
+        found = self._candidates(_rgb(images))
+        mend_batch_norms(images, *vars(found).values())
+        return found
 
     def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
         twin = self._quick_copy(sample, bfloat16)
-        return self.candidates if twin is self else lambda images: twin._candidates(_rgb(images))
+        return self.candidates if twin is self else twin._mended_candidates
 
     def quick_features(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Tensor] | None:
         twin = copy.copy(self._quick_copy(sample, bfloat16))
@@ -71,6 +76,7 @@ class WrappedDetector(Detector):
             twin.size = round(zoom * min(cutouts.shape[2:]))  # as large as in the whole image
             found = inner_features(layers, partial(twin._candidates, _rgb(cutouts)))
             assert found is not None
+            mend_batch_norms(cutouts, found[1])
             return found[1]
 
         return features
@@ -80,7 +86,7 @@ class WrappedDetector(Detector):
         sample = _rgb(sample[:1].detach()).clone()
         with suppress(Exception):  # networks may refuse to be copied or changed, in any way
             expected = probe_gradient(self._summary, sample)
-            for twin in self._copies(sample, bfloat16 and has_fast_bfloat16(sample.device)):
+            for twin in self._copies(sample, bfloat16):
                 if agrees(twin._summary, sample, expected):
                     return twin
         return self
@@ -89,12 +95,7 @@ class WrappedDetector(Detector):
         twin = copy.deepcopy(self).float().eval().requires_grad_(False)
         if not fold_by_watching(twin.net, lambda: twin._summary(sample)):
             return
-        # A CPU has no quick bfloat16 gradient for a strided depthwise convolution.
-        depthwise = (
-            isinstance(each, nn.Conv2d) and each.groups == each.in_channels and max(each.stride) > 1
-            for each in twin.modules()
-        )
-        if bfloat16 and not (sample.is_cpu and any(depthwise)):
+        if bfloat16 and gains_from_bfloat16(twin, sample.device):
             yield lay_out(copy.deepcopy(twin), torch.bfloat16)
         yield lay_out(twin, torch.float32)
 

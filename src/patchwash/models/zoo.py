@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from typing import Any
+from urllib.error import URLError
 
 from torch import nn
 
@@ -98,7 +99,13 @@ def pretrained(architecture: str, tag: str) -> tuple[nn.Module, Any]:
         raise PatchwashError(f"{architecture} has no weights {tag!r}: choose {', '.join(choices)}")
     with redirect_stdout(io.StringIO()):  # torch.hub announces each download
         # The builder would unpickle anything, so first make sure that the file is only tensors.
-        weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
+        try:
+            weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
+        except URLError as error:
+            raise PatchwashError(
+                f"cannot download the weights of {architecture}, so check your connection: "
+                f"{error.reason}"
+            ) from error
         net = models.get_model(architecture, weights=weights, progress=False)
     return net, weights
 

@@ -110,6 +110,8 @@ def mip_taps(
     pair = torch.cat([finer, level.ceil()]).int()
     sizes = torch.stack([each.index_select(0, pair) for each in extents]).view(2, 1, 2, -1)
 
+    if page is None:
+        points = points - points.floor()  # far out, single precision could not count texels
     # Axes from here on: x or y, the texel before or after, the finer or coarser level, the point.
     position = (points[:, None, None] * sizes).sub_(0.5)
     before = position.floor()

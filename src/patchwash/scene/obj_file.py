@@ -25,6 +25,7 @@ from patchwash.scene.textures import Texture, UVTexture, VertexTexture
 
 _GREY = 0.7
 _CREASE_COSINE = 0.77
+_FARTHEST_UV = 1e7
 _MAP_OPTION = re.compile(r"-(\w+)((?: (?:on|off|[rgbmlz]|[-+]?[\d.]+)(?= ))+) ")
 
 
@@ -152,8 +153,6 @@ def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
     if not np.isfinite(vertices).all():
         raise PatchwashError("a vertex is not three finite numbers")
     uvs, painted = getattr(part["visual"], "uv", None), part.get("vertex_colors")
-    if uvs is not None and not np.isfinite(uvs).all():
-        raise PatchwashError("a texture coordinate is not finite")
     normals = part.get("vertex_normals")
     if normals is None or not np.isfinite(normals).all():
         normals = _corner_normals(vertices, faces)
@@ -164,6 +163,8 @@ def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
     colour = np.broadcast_to(material.get("kd", _GREY), vertices.shape)
     if painted is not None:
         colour = painted / (255 if painted.max() > 1.001 else 1)
+    if np.isnan(colour).any():
+        raise PatchwashError("a colour is not a number")
     corners = np.concatenate([vertices[faces], normals, colour.clip(0, 1)[faces]], 2)
     rows, welded = np.unique(corners.reshape(-1, 9), axis=0, return_inverse=True)
     positions, directions, colours = torch.from_numpy(rows).float().split(3, 1)
@@ -173,6 +174,8 @@ def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
         if "picture" in material:
             name, scale, offset = _map_statement(" ".join(material["picture"]))
             image, uvs = picture(_beside(material["library"], name)), uvs * scale + offset
+        if not (abs(uvs) < _FARTHEST_UV).all():
+            raise PatchwashError("a texture coordinate is not finite, or far outside 0 to 1")
         texture = UVTexture(image, torch.tensor(uvs).float(), torch.tensor(faces))
     elif "picture" in material and painted is None:
         raise PatchwashError(f"material {material['name']!r} has a picture, but faces without UVs")

@@ -2,6 +2,11 @@
 
 from collections.abc import Sequence
 
+from patchwash.errors import PatchwashError
+
+_MOST_TESTS = 10**7  # of corners against dents: a few seconds
+_MOST_CROSSINGS = 8  # each costs a search of all corners, so beyond these the rest is a fan
+
 
 def triangulate(outline: Sequence[Sequence[float]]) -> list[tuple[int, int, int]]:
     """Indices of the corners, turning the same way as the outline. It may be concave."""
@@ -20,10 +25,14 @@ def triangulate(outline: Sequence[Sequence[float]]) -> list[tuple[int, int, int]
 
     left, triangles, place, misses = list(range(len(flat))), [], 1, 0
     dents = [k for k in left if turn(k - 1, k, (k + 1) % len(left)) <= 0]
+    if len(left) * len(dents) > _MOST_TESTS:
+        raise PatchwashError(f"a concave face has {len(left)} corners: export it as triangles")
+    crossings = 0
     while len(left) > 2:
         place %= len(left)
         corner = left[place - 1], left[place], left[(place + 1) % len(left)]
-        if misses >= len(left) or is_ear(*corner):  # an outline that crosses itself may have none
+        crossings += (stuck := misses >= len(left))  # an outline that crosses itself has no ear
+        if stuck or crossings > _MOST_CROSSINGS or is_ear(*corner):
             triangles.append(corner)
             del left[place]
             misses = 0

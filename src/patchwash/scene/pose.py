@@ -106,12 +106,14 @@ def with_alpha(colours: Tensor, alpha: Tensor) -> Tensor:
 
 def _centres(pose: Pose, draws: Tensor, size: tuple[int, ...], canvas: tuple[int, int]) -> Tensor:
     """N x K x (y, x), snapped so that an upright patch keeps its own pixels."""
-    patch, image = draws.new_tensor(size), draws.new_tensor(canvas)
     cells = math.ceil(math.sqrt(draws.shape[1])) if pose.grid else 1
-    number = torch.arange(draws.shape[1], device=draws.device)
-    anchor = (torch.stack([number // cells % cells, number % cells], 1) + 0.5) * image / cells
-    room = (image / cells - patch).clamp_min(0) / 2 if pose.shift is None else pose.shift * image
-    return (anchor + (2 * draws[..., :2] - 1) * room - patch / 2).round() + patch / 2
+    number, axes = torch.arange(draws.shape[1], device=draws.device), []
+    for axis, cell in enumerate((number // cells % cells, number % cells)):
+        patch, image = size[axis], canvas[axis]
+        room = max(0, image / cells - patch) / 2 if pose.shift is None else pose.shift * image
+        middle = (cell + 0.5) * image / cells + (2 * draws[..., axis] - 1) * room
+        axes.append((middle - patch / 2).round() + patch / 2)
+    return torch.stack(axes, -1)
 
 
 def _sample(source: Tensor, pose: Pose, draws: Tensor, x: Tensor, y: Tensor, edge: str) -> Tensor:
