@@ -1,4 +1,4 @@
-"""The blocks of docs/recipes.md, run as written, and the MAITE adapter."""
+"""The blocks of docs/deploy.md, run as written, and the MAITE adapter."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ import patchwash as pw
 from patchwash.audit.demo import PATCH
 from patchwash.clean.maite import CleanerAugmentation
 
-PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs" / "deploy.md").read_text()
 RECIPES = {
     section.partition("\n")[0]: "".join(re.findall(r"```python\n(.*?)```", section, re.S))
     for section in PAGE.split("\n## ")
@@ -77,28 +77,30 @@ def network():
 
 def test_every_block_of_the_page_has_a_test():
     tested = re.findall(r'\brun\(\s*"(.+?)"', Path(__file__).read_text())
+    tested.append("ONNX Runtime alone")  # by test_docs.py, after the export that it needs
     assert set(tested) == {title for title, code in RECIPES.items() if code}
 
 
 def test_art(network):
     seen = watch(network)
-    recipe = run("ART", network=network, images=IMAGES)
-    assert_only_the_patch_was_removed(seen[-1])
-    assert np.array_equal(recipe.logits, network(seen[-1]).detach().cpu())
+    recipe = run("ART and Foolbox", network=network, images=IMAGES)
+    assert_only_the_patch_was_removed(seen[-2])
+    assert np.array_equal(recipe.art_logits, network(seen[-2]).detach().cpu())
     labels = np.eye(2, 1000, dtype=np.float32)
-    assert_no_gradient_reaches_the_patch(recipe.classifier.loss_gradient(IMAGES, labels))
+    assert_no_gradient_reaches_the_patch(recipe.in_art.loss_gradient(IMAGES, labels))
 
-    recipe.classifier.set_params(preprocessing=(MEAN.ravel(), STD.ravel()))
+    recipe.in_art.set_params(preprocessing=(MEAN.ravel(), STD.ravel()))
     with pytest.raises(pw.PatchwashError, match="normalised"):
-        recipe.classifier.predict(IMAGES)
+        recipe.in_art.predict(IMAGES)
 
 
 def test_foolbox(network):
     seen = watch(network)
-    images = torch.from_numpy(IMAGES).requires_grad_()
-    recipe = run("Foolbox", network=network, images=images)
+    recipe = run("ART and Foolbox", network=network, images=IMAGES)
     assert_only_the_patch_was_removed(seen[-1])
-    recipe.logits[:, 0].sum().backward()
+    assert torch.equal(recipe.foolbox_logits, network(seen[-1]))
+    images = torch.from_numpy(IMAGES).requires_grad_()
+    recipe.in_foolbox(images.to(recipe.in_foolbox.device))[:, 0].sum().backward()
     assert_no_gradient_reaches_the_patch(images.grad.numpy())
 
     normalisation = {"mean": MEAN.ravel().tolist(), "std": STD.ravel().tolist(), "axis": -3}
