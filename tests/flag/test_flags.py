@@ -84,6 +84,27 @@ def test_a_flag_loaded_and_calibrated_in_inference_mode_has_a_gradient(
     assert torch.autograd.grad(loaded.score(images).sum(), images)[0].any()
 
 
+@every_kind
+def test_a_damaged_file_is_refused_or_scores_the_same(kind, flags, model, fresh, tmp_path):
+    pw.flag.save(flags[kind], path := tmp_path / "flag.safetensors")
+    whole, pick, images, refused = path.read_bytes(), random.Random(0), fresh[0][:2], 0
+    with flags[kind].seeded(0):
+        expected = flags[kind].score(images)
+    for trial in range(60):
+        at = pick.randrange(min(600, len(whole)) if trial % 2 else len(whole))
+        flipped = bytes([whole[at] ^ 1 << pick.randrange(8)])
+        rest = flipped + whole[at + 1 :], b"", b"99999" + whole[at + 5 :], whole[at // 2 :]
+        path.write_bytes(whole[:at] + pick.choice(rest))
+        try:
+            loaded = pw.flag.load(path, model)
+        except pw.PatchwashError:
+            refused += 1
+            continue
+        with loaded.seeded(0):
+            torch.testing.assert_close(loaded.score(images), expected)
+    assert refused > 50
+
+
 def test_a_model_may_squeeze_its_only_image_away(model, fresh):
     squeezing = copy.deepcopy(model)
     squeezing.register_forward_hook(lambda module, inputs, logits: logits.squeeze())

@@ -1,5 +1,6 @@
 """The attackers that flags are trained and tested against."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +26,11 @@ class Slopes(NamedTuple):
     score: Tensor  #: with a target, as if the model gave it
     of_gap: Tensor
     of_score: Tensor
+
+
+#: From the images, their slopes and the step's number to the next images. Unlike a `Rule`, it
+#: weighs two gradients against each other.
+Move = Callable[[Tensor, Slopes, int], Tensor]
 
 
 def static_attack(model: Model, batch: Batch, ball: Ball, seed: int, stop: bool = False) -> Result:
@@ -64,6 +70,16 @@ def slopes(flag: Flag, images: Tensor, batch: Batch, of_score: bool = True) -> S
 def dynamic_step(ball: Ball, here: Slopes, sigma: Tensor) -> Tensor:
     """Metzen et al. (2017) mix the signs of the two gradients, not the two losses."""
     return ball.steepest(here.of_gap).lerp(ball.steepest(here.of_score), per_image(sigma))
+
+
+def dynamic_move(ball: Ball, originals: Tensor, sigma: Tensor, steps: int) -> Move:
+    """One of the dynamic adversary's `steps`."""
+    size = REACH * ball.radius(originals) / steps
+
+    def move(current: Tensor, here: Slopes, step: int) -> Tensor:
+        return ball.project(current - size * dynamic_step(ball, here, sigma), originals)
+
+    return move
 
 
 class Momentum(AnnealedSteepest):

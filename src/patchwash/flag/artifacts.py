@@ -118,7 +118,7 @@ class Uncertainty(Flag):
     def _head(self, seen: Seen) -> Tensor:
         head, features, rate = self.tap and self.tap.module, seen.features, self._last_rate
         assert rate and isinstance(head, nn.Linear)
-        kept = torch.rand(_DRAWS, *features.shape, device=features.device).ge_(rate)
+        kept = torch.rand(_DRAWS, *features.shape).ge_(rate).to(features.device)
         bias = None if head.bias is None else head.bias.detach().float()
         return functional.linear(kept * (features / (1 - rate)), head.weight.detach().float(), bias)
 

@@ -19,6 +19,7 @@ from patchwash.flag.layers import Tap, run
 from patchwash.images import as_float, check_images
 from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
+from patchwash.models.logits import are_probabilities, logits_from
 
 Shape = tuple[int, ...]
 
@@ -57,10 +58,7 @@ class Flag(nn.Module, ABC):
         self.register_buffer("threshold", torch.zeros((), device=device_of(model)))
         self.register_buffer("spread", torch.ones_like(self.threshold))
         with isolated(f"the model fails on images of {_text(shape)}"), torch.no_grad():
-            output = run(model, self.probe())[0]
-        if output.ndim != 2 or output.shape[1] < 2:
-            raise PatchwashError(f"the model must return N x classes, not {tuple(output.shape)}")
-        self._takes_logarithm = bool(output.min() >= 0 and (output.sum(1) - 1).abs().max() < 0.02)
+            self._takes_logarithm = are_probabilities(run(model, self.probe())[0])
 
     @abstractmethod
     def measure(self, seen: Seen) -> Tensor:
@@ -125,7 +123,7 @@ class Flag(nn.Module, ABC):
         return Seen(images, logits, features, logits.argmax(1) if assumed is None else assumed)
 
     def as_logits(self, output: Tensor) -> Tensor:
-        return output.clamp_min(1e-37).log() if self._takes_logarithm else output
+        return logits_from(output) if self._takes_logarithm else output
 
     def check_fits(self, images: Tensor) -> None:
         check_images(images)
@@ -161,9 +159,7 @@ def least_images(false_alarms: float) -> int:
 def fingerprint_of(model: nn.Module) -> str:
     """Of the weights alone, so that it outlives a wrapper, a file and a move to another device."""
     weights = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
-    if weights:
-        return digest(*weights)
-    return digest(model)
+    return digest(*weights) if weights else digest(model)
 
 
 def _text(shape: Iterable[int]) -> str:

@@ -4,7 +4,6 @@ Carlini and Wagner, "Adversarial Examples Are Not Easily Detected" (2017).
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -20,11 +19,11 @@ from patchwash.attacks.result import Result
 from patchwash.attacks.rules import Adam, Auto, Rule
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.flag.adversary import (
-    REACH,
     Momentum,
+    Move,
     Slopes,
     Unflagged,
-    dynamic_step,
+    dynamic_move,
     slopes,
     static_attack,
 )
@@ -108,12 +107,7 @@ class _Search:
 
     def dynamic(self, sigma: float, steps: int) -> None:
         originals = self.job.originals
-        size, sigmas = REACH * self.ball.radius(originals) / steps, originals.new_tensor(sigma)
-
-        def move(current: Tensor, here: Slopes, step: int) -> Tensor:
-            moved = current - size * dynamic_step(self.ball, here, sigmas)
-            return self.ball.project(moved, originals)
-
+        move = dynamic_move(self.ball, originals, originals.new_tensor(sigma), steps)
         self._descend(originals, self.job.batch, steps, move)
 
     def combined_classifier(self, steps: int) -> None:
@@ -147,18 +141,12 @@ class _Search:
 
         self._descend(start, replace(self.job.batch, targets=targets), steps, move)
 
-    def _descend(
-        self,
-        current: Tensor,
-        batch: Batch,
-        steps: int,
-        move: Callable[[Tensor, Slopes, int], Tensor],
-    ) -> None:
+    def _descend(self, current: Tensor, batch: Batch, steps: int, move: Move) -> None:
         best, lowest = current.clone(), torch.full_like(self.lowest, torch.inf)
         for step in range(steps):
             here = slopes(self.flag, current, batch)
             better = (here.gap < -self.noise) & (here.score < lowest)
-            best[better], lowest = current[better], here.score.where(better, lowest)
+            best, lowest = current.where(per_image(better), best), here.score.where(better, lowest)
             self.blind_steps += ~(here.of_gap.any((1, 2, 3)) & here.of_score.any((1, 2, 3)))
             current = move(current, here, step)
         self.steps += steps

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from patchwash.errors import PatchwashError
-from patchwash.models.classifier import Classifier, unsqueezed
+from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
+from patchwash.models.logits import checked_logits
 from patchwash.models.search import in_own_precision
 
 WEIGHTED = nn.Linear, nn.Conv2d
@@ -47,7 +48,7 @@ def run(model: nn.Module, images: Tensor, tap: Tap | None = None) -> tuple[Tenso
     with frozen(model), ExitStack() as hooks:
         if tap:
             hooks.enter_context(tap.module.register_forward_hook(copy))
-        return unsqueezed(in_own_precision(model)(images), len(images)), passed[0]
+        return checked_logits(in_own_precision(model)(images), len(images)), passed[0]
 
 
 @torch.no_grad()
