@@ -124,6 +124,19 @@ def test_nan_never_certifies(hidden_pixels, prediction):
     assert (result.prediction.item(), result.certified.item()) == (prediction, False)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_near_tie_gets_the_same_vote_in_every_batch(dtype):
+    def logits(x):  # as if kernels for larger batches rounded the other way
+        rival = 1 + torch.finfo(dtype).eps * (1 if len(x) > 1 else -1)
+        return x.new_tensor([1, rival]).expand(len(x), 2)
+
+    images = torch.ones(1, 1, 8, 8, dtype=dtype)
+    for batch_size in 1, 4, 16:
+        defense = PatchCleanser(Formula(logits), 2, masks_per_side=3, batch_size=batch_size)
+        assert defense.certify(images, [0]).certified.item()
+        assert defense(images).argmax() == 0
+
+
 def test_runs_each_pair_once_and_stops_early():
     model = Formula(lambda x: torch.tensor([1.0, 0.0]).expand(len(x), 2))
     for label, passes in [(0, 666), (1, 36)]:

@@ -1,4 +1,6 @@
 import copy
+from contextlib import suppress
+from functools import partial
 
 import pytest
 import timm
@@ -219,3 +221,35 @@ def test_checks_its_input(random_case, method):
     ]:
         with pytest.raises(PatchwashError, match=message):
             method(*case)
+
+
+def test_convolutions_run_without_cudnn_and_the_setting_comes_back():
+    model, seen = nn.Sequential(nn.Conv2d(1, 2, 4), nn.Flatten()), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.enabled))
+    for method in certify.ibp, certify.lipschitz, partial(certify.patch_cleanser, patch_size=1):
+        method(model, torch.rand(2, 1, 4, 4), [0, 1])
+    assert seen == {False} and torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("method", ["ibp", "exact", "lipschitz", "patch_cleanser"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_broken_weights_and_pixels_are_never_certified(method, value):
+    run = partial(getattr(certify, method), **{"patch_size": 1} if "patch" in method else {})
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(2, 2))
+    nn.init.zeros_(model[3].weight)
+    model[3].bias.data = torch.tensor([9.0, 0])
+    images = torch.rand(1, 1, 2, 2)
+
+    def is_certified(model):
+        found = run(model, images, [0])
+        return bool(found.radius > 0 if method == "lipschitz" else found.certified)
+
+    assert is_certified(model)
+    with pytest.raises(PatchwashError, match="NaN"):
+        run(model, images * value, [0])
+    for name in "0.weight", "0.bias", "1.weight", "1.running_mean":
+        broken = copy.deepcopy(model)
+        broken.state_dict()[name].fill_(value)
+        assert broken.eval()(images).isnan().any()
+        with suppress(PatchwashError):
+            assert not is_certified(broken)

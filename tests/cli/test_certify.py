@@ -136,3 +136,48 @@ def test_names_an_unsupported_layer(cli, greys):
     result = cli("certify", "ibp", *greys[:-1], greys[-1].replace(":model", ":gelu"))
     assert (result.status, result.out) == (1, "")
     assert "gelu in net.0 is not supported" in result.err.splitlines()[-1]
+
+
+# It notes each call, and Ctrl-C comes in the one that the environment names.
+NOISY = """
+import os
+import torch
+import patchwash as pw
+
+class Bright(torch.nn.Module):
+    calls = 0
+
+    def forward(self, images):
+        if len(images) >= 50:
+            Bright.calls += 1
+            print("drawing")
+            if str(Bright.calls) == os.environ.get("STOP_AT"):
+                raise KeyboardInterrupt
+        margin = images.flatten(1).mean(1, keepdim=True) - 0.5
+        return torch.cat([-margin, margin], 1)
+
+model = pw.train.PixelDP(Bright(), std=0.1, draws=1)
+"""
+
+
+@pytest.mark.parametrize("change", [None, "settings", "code", "image"])
+def test_a_stopped_run_resumes_unless_something_changed(cli, tmp_path, monkeypatch, change):
+    for level in range(116, 140):
+        (folder := tmp_path / "data" / str(int(level > 127))).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), level).save(folder / f"=1+1 <b>[red]{level}.png")
+    (source := tmp_path / "noisy.py").write_text(NOISY)
+    command = ["certify", "pixel-dp", "--model", f"{source}:model", "--data", tmp_path / "data"]
+    output = tmp_path / "out" / "result.json"
+    monkeypatch.setenv("STOP_AT", "3")
+    assert cli(*command, "--draws", 50, "-o", output).status == 130 and not output.exists()
+    monkeypatch.delenv("STOP_AT")
+    if change == "code":
+        source.write_text(NOISY.replace("- 0.5", "- 0.505"))
+    for path in (tmp_path / "data").glob("*/*.png") if change == "image" else ():
+        Image.new("L", (2, 2), 255 * int(path.parent.name)).save(path)
+    command += ["--draws", 51 if change == "settings" else 50]
+    assert cli(*command, "-o", output).err.count("drawing") == (3 if change else 1)
+    assert cli(*command, "-o", tmp_path / "whole.json").status == 0
+    assert output.read_text() == (tmp_path / "whole.json").read_text()
+    assert list(output.parent.iterdir()) == [output]
+    assert all("=1+1 <b>[red]" in row["name"] for row in json.loads(output.read_text())["images"])

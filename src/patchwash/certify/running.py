@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, lack_of_memory
 from patchwash.models.frozen import frozen
+from patchwash.models.logits import checked_logits
 
 
 @contextmanager
@@ -42,13 +43,7 @@ def no_gradients() -> Iterator[None]:
 
 def run_model(model: nn.Module, images: Tensor) -> Tensor:
     try:
-        logits = model(images)
+        return checked_logits(model(images), len(images))
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
+        cause = lack_of_memory(error) or str(error).partition("\n")[0]
         raise PatchwashError(f"the model fails on {tuple(images.shape)} images: {cause}") from error
-    if isinstance(logits, Tensor) and logits.ndim == 1 == len(images):
-        logits = logits[None]  # the model squeezed a batch of one away
-    found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-    if isinstance(found, str) or len(found) != 2 or found[0] != len(images) or found[1] < 2:
-        raise PatchwashError(f"the model must return N x classes logits, 2 or more, not {found}")
-    return logits

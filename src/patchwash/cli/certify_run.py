@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from patchwash import __version__
 from patchwash.cli import options
 from patchwash.cli.console import format_share, progress_bar
 from patchwash.data.atomic import write_atomically
@@ -78,10 +77,11 @@ class Run:
         from patchwash.audit.journal import Journal
         from patchwash.data.digest import digest
 
-        dataset, journal, self._settings = self._dataset, Journal(self._progress), settings
+        dataset, self._settings = self._dataset, settings
+        journal = Journal(self._progress)
         # The model's code may have been edited while its weights stayed.
         behaviour = self.logits(dataset.stack(range(len(dataset))[:_PROBES]))
-        key = digest(__version__, settings, self.device, self.classifier, behaviour)
+        key = digest(settings, self.device.type, self.classifier, behaviour)
         with progress_bar("Certifying", len(dataset)) as update:
             for first in range(0, len(dataset), batch_size):
                 positions = range(len(dataset))[first : first + batch_size]
