@@ -17,7 +17,7 @@ class Toy(Detector):
     def candidates(self, images):
         images = images.detach() if self.blind else images
         height, width = images.shape[2:]
-        boxes = PLACES * torch.tensor([width / SHAPE[1], height / SHAPE[0]] * 2)
+        boxes = (PLACES * torch.tensor([width / SHAPE[1], height / SHAPE[0]] * 2)).to(images.device)
         means = [images[..., y:y2, x:x2].mean((2, 3)) for x, y, x2, y2 in boxes.int().tolist()]
         red, green, blue = torch.stack(means, 1).unbind(2)
         logits = torch.where(blue > 0.6, 4.0, -20.0) - self.gain * (red - green)

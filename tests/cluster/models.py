@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from patchwash.audit.presets import DETECTOR_PRESETS, PRESETS, DetectorPreset, Preset
+from patchwash.audit import presets
 
-PRESETS["tiny"] = Preset(100, 2, 2, 4, 3, False, 1, 4)
-DETECTOR_PRESETS["tiny"] = DetectorPreset(6, 2, 3, 0, 2, 64, False)
+presets.PRESETS["tiny"] = presets.Preset(100, 2, 2, 4, 3, False, 1, 4)
+presets.DETECTOR_PRESETS["tiny"] = presets.DetectorPreset(6, 2, 3, 0, 2, 64, False)
+presets.GARMENT_PRESETS["tiny"] = presets.GarmentPreset(3, 3, (5.0,), 1, 2, 1, 0, 1, 32, False)
 
 
 def linear():

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from patchwash.audit.journal import Journal
-from patchwash.audit.presets import DETECTOR_PRESETS, PRESETS
+from patchwash.audit.presets import DETECTOR_PRESETS, GARMENT_PRESETS, PRESETS
 from patchwash.cluster.connect import connected
 from patchwash.cluster.crew import Brief, crew_at
 from patchwash.errors import PatchwashError
@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 MODELS = Path(__file__).with_name("models.py")
 TOY = Path(__file__).parents[1] / "audit/toy_detector.py"
+BLUE_BLIND = Path(__file__).parents[1] / "attacks/blue_blind.py"
 
 
 def runs(process):
@@ -51,7 +52,8 @@ def processes():
     while any(map(runs, started)) and time.monotonic() < deadline:
         time.sleep(0.2)
     assert started and not any(map(runs, started))
-    PRESETS.pop("tiny", None), DETECTOR_PRESETS.pop("tiny", None)
+    for presets in (PRESETS, DETECTOR_PRESETS, GARMENT_PRESETS):
+        presets.pop("tiny", None)
 
 
 @pytest.fixture(autouse=True)
@@ -149,6 +151,15 @@ def test_a_detectors_audit_equals_one_process(cli, processes, monkeypatch):
     alone, spread, left = audit_both_ways(cli, monkeypatch, *options)
     assert spread == alone
     assert left == len(alone["settings"]["training_images"])  # a look at each, for its labels
+
+
+def test_a_garment_audit_equals_one_process(cli, processes, monkeypatch):
+    Path("data").mkdir()
+    for number in range(2):
+        Image.new("RGB", (32, 32), (0, 255 - number, 0)).save(f"data/{number}.png")
+    options = ("--model", f"{BLUE_BLIND}:keen", "--defense", f"{MODELS}:Noisy")
+    alone, spread, left = audit_both_ways(cli, monkeypatch, *options, "--threat", "garment")
+    assert spread == alone and left == 0
 
 
 def test_a_worker_that_cannot_see_the_output_says_so(processes):

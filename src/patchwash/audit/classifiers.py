@@ -90,7 +90,7 @@ def audit_classifier(
         "already_attacked": already_attacked,
         **campaign.settings(),
     }
-    journal, patches = request.journal(device), (digest(*vars(p).values()) for p in ready_made)
+    journal, patches = request.journal, (digest(*vars(p).values()) for p in ready_made)
     shared = digest(settings, model, images.labels, *patches)
     everything = [
         Trials(

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from patchwash import __version__
@@ -15,43 +14,41 @@ from patchwash.audit.report import Report
 from patchwash.data.atomic import write_atomically
 from patchwash.data.digest import digest
 from patchwash.data.tensor_file import load_tensors, save_tensors
+from patchwash.errors import PatchwashError
 
 _KIND = "an audit's patch"
-_UNREADABLE = FileNotFoundError, ValueError, LookupError, TypeError
 
 
 class Journal:
     """Each piece is filed under all that it depends on, so a changed run never reuses it.
 
-    One that is damaged, or from another version or kind of device, is computed again.
+    One that is damaged, or that another version wrote, is computed again.
     """
 
-    def __init__(self, output: Path | None, device: torch.device) -> None:
-        self.folder, self.device = output and output / ".patchwash-progress", device
+    def __init__(self, output: Path | None) -> None:
+        self.folder = output and output / ".patchwash-progress"
 
     def value(self, key: str, compute: Callable[[], Any]) -> Any:
         if self.folder is None:
             return compute()
-        path = self.folder / f"{self.device.type}-{key}.json"
-        with suppress(*_UNREADABLE):
-            seal, value = json.loads(path.read_bytes())
-            if seal == _seal(key, json.dumps(value)):
+        path = self.folder / f"{digest(__version__, key)}.json"
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            checksum, value = json.loads(path.read_bytes())
+            if checksum == digest(json.dumps(value)):
                 return value
         value = compute()
-        write_atomically(path, json.dumps([_seal(key, json.dumps(value)), value]).encode())
+        write_atomically(path, json.dumps([digest(json.dumps(value)), value]).encode())
         return value
 
     def tensors(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """They come on the CPU."""
-        path = self.folder and self.folder / f"{self.device.type}-{key}.safetensors"
+        path = self.folder and self.folder / f"{digest(__version__, key)}.safetensors"
         if path:
-            with suppress(*_UNREADABLE):
-                tensors, info = load_tensors(path, _KIND)
-                if info["seal"] == _seal_tensors(key, tensors):
-                    return tensors
+            with suppress(PatchwashError):
+                return load_tensors(path, _KIND)[0]
         tensors = {name: each.detach().cpu().contiguous() for name, each in compute().items()}
         if path:
-            save_tensors(path, _KIND, tensors, {"seal": _seal_tensors(key, tensors)})
+            save_tensors(path, _KIND, tensors, {})
         return tensors
 
     def conclude(self, report: Report) -> Report:
@@ -60,11 +57,3 @@ class Journal:
             report.save(self.folder.parent)
             shutil.rmtree(self.folder, ignore_errors=True)
         return report
-
-
-def _seal(key: str, *contents: object) -> str:
-    return digest(__version__, key, *contents)
-
-
-def _seal_tensors(key: str, tensors: dict[str, Tensor]) -> str:
-    return _seal(key, *(digest(n, t.shape, t.dtype, t) for n, t in sorted(tensors.items())))

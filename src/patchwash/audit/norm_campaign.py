@@ -1,5 +1,6 @@
 """The audit of changes within a norm: a fixed ensemble, as in Croce and Hein's AutoAttack."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from patchwash.audit.campaign import Campaign
 from patchwash.audit.norm_suite import NormSuite
 from patchwash.audit.suite import Attack
 from patchwash.audit.trials import Trials
+from patchwash.certify.running import direct_convolutions
 from patchwash.threats.ball import Norm
 
 _NORM_NAMES = {"linf": "L-infinity", "l2": "L2"}
@@ -22,6 +24,8 @@ class NormCampaign(Campaign):
     norm: Norm
     eps: float
     transferred: tuple[Attack, ...] = ()  #: made on other models
+    #: Convolve as certificates assume, or a GPU's coarser sums might seem to break one.
+    direct: bool = False
     _examples: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     trains: ClassVar[bool] = False
@@ -59,6 +63,10 @@ class NormCampaign(Campaign):
 
     def run(self, everything: list[Trials]) -> None:
         self.offer_parts(everything)  # not sooner, since the studies change the keys
+        with direct_convolutions() if self.direct else nullcontext():
+            self._attack(everything)
+
+    def _attack(self, everything: list[Trials]) -> None:
         self.note_randomness(everything)
         for attack in self.transferred:  # likewise, its source picks a quick copy
             attack.run(self.first(1), [0], 0)

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from patchwash import __version__
-from patchwash.data.atomic import atomic_path
+from patchwash.data.atomic import atomic_path, remove_partials, write_atomically
 from patchwash.errors import PatchwashError
 
 Json = dict[str, Any]
 
+FILES = "report.json", "report.html"
 #: What every report begins with.
 STAMP = {"format_version": 1, "patchwash": __version__}
 
@@ -29,14 +30,13 @@ class Report(Json):
         """Write report.json and a self-contained report.html."""
         from patchwash.audit.page import render_page
 
-        page, folder = render_page(self), Path(folder).expanduser()
+        page = render_page(self).encode(errors="replace")
+        data, html = (Path(folder, name).expanduser() for name in FILES)
+        remove_partials([data, html])
         # Neither replaces an old file before both are whole, so a full disk leaves a matching pair.
-        with (
-            atomic_path(folder / "report.json") as data,
-            atomic_path(folder / "report.html") as html,
-        ):
-            data.write_bytes(json.dumps(self, indent=1).encode())
-            html.write_bytes(page.encode(errors="replace"))
+        with atomic_path(data) as partial:
+            partial.write_bytes(json.dumps(self, indent=1).encode())
+            write_atomically(html, page)
 
     def shortfalls(self, least: float) -> list[str]:
         """Why the defences, or the bare model if there are none, do not keep this worst case."""

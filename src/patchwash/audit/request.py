@@ -25,12 +25,9 @@ class Request:
     patches: Path | None
     limit: int | None
     seed: int
-    output: Path | None
+    journal: Journal
     progress: Progress
     on_prepared: OnPrepared | None
-
-    def journal(self, device: torch.device) -> Journal:
-        return Journal(self.output, device)
 
     def settings(self, model: str, effort: Any, device: torch.device) -> Json:
         """What every report says of its run."""

@@ -8,6 +8,7 @@ from torch import nn
 
 from patchwash.audit.classifiers import audit_classifier
 from patchwash.audit.defenses import Defenses
+from patchwash.audit.journal import Journal
 from patchwash.audit.parts import OnPrepared
 from patchwash.audit.presets import PRESETS
 from patchwash.audit.report import Report
@@ -66,7 +67,7 @@ def run_audit(
         Path(patches).expanduser() if patches else None,
         limit,
         seed,
-        Path(output).expanduser() if output else None,
+        Journal(Path(output).expanduser() if output else None),
         on_progress or (lambda *_: None),
         on_prepared,
     )

@@ -44,6 +44,10 @@ def run_with_studies(
         campaign = replace(campaign, transferred=made)
         for trials in everything:
             trials.key = digest(trials.key, *sources.values())
+    if extras.get("certify"):
+        campaign = replace(campaign, direct=True)
+        for trials in everything:
+            trials.key = digest(trials.key, "direct")
     planned = _plan(campaign, model, everything, extras)
     campaign.run(everything)
     studies = {}

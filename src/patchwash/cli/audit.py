@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from patchwash.audit.presets import PRESETS
+from patchwash.audit.report import FILES
 from patchwash.clean.choices import DEFAULT_METHOD, METHODS
 from patchwash.cli import options
 from patchwash.cli.console import print_error, printable, progress_bar
@@ -100,7 +101,7 @@ def audit(
     ray: Ray = None,
 ) -> None:
     """Measure how attacks hurt a model, and whether defences help. Resumes if repeated."""
-    for name in ("report.json", "report.html"):
+    for name in FILES:
         options.check_output(output / name, overwrite)
     from patchwash.audit.on_ray import audit_on_ray
     from patchwash.audit.run import run_audit

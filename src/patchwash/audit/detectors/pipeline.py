@@ -24,7 +24,7 @@ from patchwash.models.isolation import isolated
 class Pipeline:
     name: str
     victim: DetectorVictim
-    key: str  #: a fingerprint of the detector, the defence and the seed
+    key: str  #: a fingerprint of the detector, the defence, the seed and the kind of device
     journal: Journal
     _seen: dict[str, Detections] = field(default_factory=dict)
 
@@ -59,8 +59,8 @@ def prepare_pipelines(
     detector: Detector, label: int, request: Request, sample: Tensor
 ) -> list[Pipeline]:
     """No defence, then the given ones. Each is tried on `sample`, a 3 x H x W image."""
-    device, shared = device_of(detector), digest(detector, label, request.seed)
-    journal, defenses = request.journal(device), request.defenses
+    device, defenses = device_of(detector), request.defenses
+    shared = digest(detector, label, request.seed, device.type)
     if defenses is None:
         defenses = {DEFAULT_METHOD: DEFAULT_METHOD}
     # Answers on a changed image tell of changed code, where weights do not.
@@ -78,5 +78,5 @@ def prepare_pipelines(
             check_numbers(f"defence {name!r}", defended)
             found = victim.detections(probe.to(device), LOW_SCORE)[0]
         key = digest(shared, name, module, defended, *found.values())
-        pipelines.append(Pipeline(name, victim, key, journal))
+        pipelines.append(Pipeline(name, victim, key, request.journal))
     return pipelines
