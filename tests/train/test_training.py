@@ -7,16 +7,11 @@ from PIL import Image
 from skimage import data
 
 import patchwash as pw
-from patchwash.clean.learned import KIND
-from patchwash.clean.locator_net import LocatorNet
-from patchwash.clean.weights_file import SHIPPED, load_weights
+from patchwash.clean.weights_file import SHIPPED
 from patchwash.data.tensor_file import load_tensors, save_tensors
-from patchwash.threats.pattern import Layered
-from patchwash.train import evaders
-from patchwash.train.evaders import Evaders
 from patchwash.train.inpainter import train_inpainter
 from patchwash.train.locator import split_photos
-from patchwash.train.photos import Photos, find_photos, to_tensor
+from patchwash.train.photos import Photos, find_photos
 from patchwash.train.scenes import Scenes
 
 MODEL = """
@@ -115,31 +110,6 @@ def test_fine_tuning_learns_a_users_own_patch(cli, photos, tmp_path):
     assert before < 0.1 and after > 0.8
 
 
-def test_a_round_keeps_only_patches_that_are_hidden_and_louder_than_photos(photos, monkeypatch):
-    class Greenness(torch.nn.Module):
-        def forward(self, images):
-            green = (images[:, 1] - images[:, ::2].amax(1)).mean((1, 2))
-            return torch.stack([100 * green + 15, torch.ones_like(green)], 1)
-
-    monkeypatch.setattr(evaders, "_VIEWS", 1)
-    monkeypatch.setattr(evaders, "_MOST_STEPS", 60)
-    monkeypatch.setattr(Evaders, "_pattern", lambda self, side, rng: Layered((side, side), 3))
-    scenes = Scenes(Photos(find_photos([photos]), 200), [([Image.new("RGB", (9, 9), "green")], 1)])
-    net = load_weights(LocatorNet, SHIPPED / "locator.safetensors", KIND)[0]
-    attacker = Evaders([Greenness()], scenes, 0.75)
-    attacker.attack(net, random.Random(1))
-    assert len(scenes.winners) == attacker.history[0].winners > 0
-    for winner in scenes.winners:
-        scene = Image.fromarray(data.coffee()[:128, :128])
-        scene.paste(winner, (30, 30))
-        assert Greenness()(to_tensor([winner]))[0, 0] > 15
-        assert pw.Cleaner().locate(to_tensor([scene]))[0, 0, 30:74, 30:74].mean() < 0.5
-    torch.nn.init.constant_(net.head.bias, 1000)
-    torch.nn.init.constant_(net.near_head.bias, 1000)
-    attacker.attack(net, random.Random(1))
-    assert attacker.history[1].winners == 0
-
-
 def test_rounds_need_a_trained_locator(cli, photos, tmp_path):
     options = "--rounds", 2, "-o", tmp_path / "own.safetensors"
     result = cli("train", "locator", "--data", photos, *options)
@@ -158,7 +128,7 @@ def test_a_scenes_mask_marks_its_patches(photos, monkeypatch):
     green = Image.new("RGB", (40, 40), (0, 255, 0))
     monkeypatch.setattr(Scenes, "patch", lambda self, rng: (green, 40))
     monkeypatch.setattr(
-        Scenes, "_background", lambda self, side, rng: Image.new("RGB", (side, side))
+        Scenes, "background", lambda self, side, rng: Image.new("RGB", (side, side))
     )
     monkeypatch.setattr(scenes, "honest_picture", lambda *_: Image.new("RGB", (9, 9), "red"))
     monkeypatch.setattr(scenes, "_photograph", lambda scene, rng: scene)

@@ -69,9 +69,10 @@ class LocatorNet(nn.Module):
     def snapshot(self) -> "LocatorNet":
         """A copy of a net in training, whose stem's weight may be computed from another."""
         weights = self.state_dict() | {"stem.0.weight": self.stem[0].weight}
-        with torch.random.fork_rng([]):
+        with torch.device("meta"):
             twin = LocatorNet()
-        twin.load_state_dict({name: weights[name] for name in twin.state_dict()})
+        copies = {name: weights[name].detach().clone() for name in twin.state_dict()}
+        twin.load_state_dict(copies, assign=True)
         return twin
 
     def for_inference(self) -> "LocatorNet":

@@ -1,153 +1,212 @@
-"""Rounds of attacks on a frozen locator. Every patch that gets past it is kept, to learn from."""
+"""Patches that attack a frozen locator, each as loudly as it can while staying hidden."""
 
+import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
 
-from patchwash.attacks.batch import Batch
-from patchwash.attacks.descent import Descent
-from patchwash.attacks.goals import AllOf, Hide
-from patchwash.attacks.victim import Victim
 from patchwash.clean.learned import LearnedLocator
-from patchwash.clean.locator_net import LocatorNet
-from patchwash.images import to_picture
-from patchwash.scene.pose import Pose
+from patchwash.clean.locator_net import CELL
+from patchwash.models.search import search_copy
 from patchwash.threats.harmony import SCHEMES
 from patchwash.threats.look import Look
-from patchwash.threats.patches import Patches
-from patchwash.threats.pattern import Layered, Pattern
-from patchwash.train.patch_pool import Shout
-from patchwash.train.photos import log_uniform, random_crop, to_tensor
-from patchwash.train.scenes import Scenes, random_zoom
+from patchwash.train.graphics import honest_picture
+from patchwash.train.photos import subject_of, to_tensor
+from patchwash.train.scenes import Scenes
+from patchwash.train.stickers import CANVAS, Backgrounds, Stickers
+from patchwash.train.winners import Winners
 
-_SIDE = 88  # of the crops, on which an attack costs a sixth of what it does at 224 px
-_TO_WHOLE_PHOTO = 0.2  # what is left of a crop's logit when it is averaged over 224 px
-_GROUP, _GROUPS = 4, 3
+_SIDE = 128  # of the crops, on which a step costs a third of what it does at 224 px
 _VIEWS = 4  # of each patch at each step; with one, the gradient is too noisy to beat a hardened net
-_CROPS = 64
-_FRESH = 0.3  # the share of rounds that start new patches
-_BURST, _MOST_STEPS = 60, 240
-_UNNOTICED = 0.2  # the share of a patch that may be masked
-_BEATEN = 0.5  # the share of a group that must win
+_PATIENCE = 30, 500  # steps that a patch trains in secret, so that the locator cannot adapt to it
+_PUBLIC_LIFE = 150  # mean steps that it goes on afterwards, with the locator learning from it
+_RISKED, _HIDDEN = 0.2, 0.5  # shares of a patch that are masked: what it aims at, and may reach
+_HARMFUL = 1.3  # a quieter patch is an honest sticker
+_MEMORY = 0.15
 
 
 class Round(NamedTuple):
-    fresh: bool
-    steps: int  #: until the locator was beaten, or `_MOST_STEPS`
     winners: int
-    potency: float  #: the hidden patches' median logit, over that of the loudest honest crop
-
-
-@dataclass(frozen=True)
-class _Patterns(Patches):
-    """Each row is one pattern's parameters."""
-
-    pattern: Pattern = field(kw_only=True)
-
-    def colours(self, parameters: Tensor) -> Tensor:
-        pictures = [self.pattern.picture(row, self.pattern.size) for row in parameters]
-        return torch.stack(pictures)[:, None]
-
-    def project(self, parameters: Tensor, images: Tensor) -> Tensor:
-        return torch.stack([self.pattern.project(row) for row in parameters])
-
-    def finish(self, parameters: Tensor, images: Tensor) -> Tensor:
-        return parameters
+    steps: float  #: that the new patches which won had needed to hide and be harmful, on average
+    potency: float  #: of the loudest of them: its logit, over an honest crop's usual top logit
 
 
 @dataclass
-class _Group:
-    victim: Victim
-    threat: _Patterns
-    parameters: Tensor
-    targets: Tensor
-    shout: Shout
-    stealth: float
+class _Population:
+    """One row for each patch."""
+
+    colours: Tensor
+    sides: Tensor
+    turns: Tensor
+    # Limits on its changes, as the textures against detectors have them; each from 0 to 1.
+    smoothness: Tensor
+    greyness: Tensor
+    tiling: Tensor
+    target: Tensor  #: -1 for whichever class is loudest
+    cores_only: Tensor  #: it hides from the locator's gate, not from its whole score
+    step_size: Tensor
+    patience: Tensor
+    age: Tensor
+    won_at: Tensor
+    stealth: Tensor
+    mean: Tensor
+    spread: Tensor
+    logits: Tensor  #: lately, over an honest crop's usual top logit
+    found: Tensor  #: lately
+
+    @property
+    def stickers(self) -> Stickers:
+        return Stickers(self.colours, self.sides, self.turns)
+
+    @property
+    def potency(self) -> Tensor:
+        return self.logits.amax(1)
+
+    @property
+    def winning(self) -> Tensor:
+        return (self.found < _HIDDEN) & (self.potency > _HARMFUL)
 
 
 class Evaders:
-    """Groups of patches live on from round to round, so they grow as strong as long attacks."""
+    """They draw from the global generator of the backgrounds' device."""
 
-    def __init__(self, models: Sequence[nn.Module], scenes: Scenes, threshold: float) -> None:
-        self.victims = [Victim(model) for model in models]
-        self.scenes, self.threshold = scenes, threshold
-        self.groups: list[_Group] = []
+    def __init__(
+        self, model: nn.Module, scenes: Scenes, count: int, rng: random.Random, device: torch.device
+    ) -> None:
+        self.backgrounds = Backgrounds(scenes, 24 * count, rng, device)
+        self.winners = Winners(self.backgrounds, 256 * count)
+        self.starts = _starting_pictures(scenes, 8 * count, rng).to(device)
+        crops = self.backgrounds.take(_VIEWS * count, _SIDE, rng)
+        self.model = search_copy(model.requires_grad_(False), crops[:1])
+        honest = self.model(crops)
+        self.usual_top, self.classes = honest.amax(1).median(), honest.shape[1]
+        self.patches = self._newcomers(count)
+        self.revealed = torch.zeros_like(self.patches.winning)
         self.history: list[Round] = []
 
-    def attack(self, net: LocatorNet, rng: random.Random) -> None:
-        """One round against a copy of `net`. Its winners join the scenes."""
-        locator = LearnedLocator(net.snapshot(), self.threshold)
-        photos = [self.scenes.photos.pick(rng) for _ in range(_CROPS)]
-        crops = to_tensor([random_crop(p, _SIDE, rng, random_zoom(p, rng)) for p in photos])
-        if fresh := len(self.groups) < 2 or rng.random() < _FRESH:
-            self.groups = [*self.groups[1 - _GROUPS :], self._new_group(crops, rng)]
-        group = self.groups[-1] if fresh else rng.choice(self.groups)
-        with group.victim.session(rng.getrandbits(32), crops.device) as generator:
-            steps, hidden, potency = _beat(locator, group, crops, generator)
-            # A patch that is no louder than a photo is a harmless sticker.
-            winners = group.threat.colours(group.parameters)[hidden & (potency > 1), 0]
-        self.scenes.winners += map(to_picture, winners)
-        if not hidden.any():  # once well seen, it never finds its way back
-            self.groups = [each for each in self.groups if each is not group]
-        self.history.append(
-            Round(fresh, steps, len(winners), float(potency[hidden].median().nan_to_num()))
+    def step(self, locator: LearnedLocator, rng: random.Random) -> None:
+        """It never waits for the device, which then works while the next step is queued."""
+        own, count = self.patches, len(self.patches.colours)
+        own.colours.requires_grad_()
+        crops = self.backgrounds.take(_VIEWS * count, _SIDE, rng)
+        images, masks = own.stickers.pasted_on(crops, rng.random() < 0.1)
+        logits = self.model(images).view(_VIEWS, count, -1).mean(0) / self.usual_top
+        own.logits.lerp_(logits.detach(), _MEMORY)
+        aimed = functional.one_hot(own.target.clamp_min(0), self.classes)
+        aim = aimed.where(own.target[:, None] >= 0, (10 * own.logits).softmax(1))
+        exposure, found = _exposure(locator, images, masks, own.cores_only)
+        loss = own.stealth * exposure - (aim * logits).sum(1)
+        (gradient,) = torch.autograd.grad(loss.sum(), own.colours)
+        own.colours = own.colours.detach()
+        self._move(gradient)
+        # Hiding gets the weight that keeps a patch on the verge, where it is loudest.
+        own.stealth.mul_((0.15 * (found - _RISKED)).exp()).clamp_(0.02, 30)
+        own.found.lerp_(found, _MEMORY)
+        own.age += 1
+        own.won_at = own.age.where(own.winning & own.won_at.isnan(), own.won_at)
+
+    def end_round(self, steps: int) -> None:
+        """Hand the winners to the locator, and replace patches that have had their time."""
+        own = self.patches
+        due = own.age >= own.patience
+        wins = due & own.winning
+        self.winners.add(Stickers(*(each[wins] for each in own.stickers)))
+        new = wins & ~self.revealed
+        needed, loudest = own.won_at[new].mean().nan_to_num(), (own.potency * new).max()
+        self.history.append(Round(int(wins.sum()), round(float(needed)), round(float(loudest), 2)))
+        old = torch.rand_like(own.age) < steps / _PUBLIC_LIFE
+        retired = due & (old | (own.potency < _HARMFUL))
+        newcomers = self._newcomers(len(due))
+        for field in fields(own):
+            getattr(own, field.name)[retired] = getattr(newcomers, field.name)[retired]
+        self.revealed = due & ~retired
+
+    def _move(self, gradient: Tensor) -> None:
+        own = self.patches
+        gradient = gradient.lerp(functional.avg_pool2d(gradient, 3, 1, 1), _rows(own.smoothness))
+        gradient = gradient.lerp(gradient.mean(1, True), _rows(own.greyness))
+        tile = gradient.unflatten(3, (2, -1)).unflatten(2, (2, -1)).mean((2, 4))
+        gradient = gradient.lerp(tile.repeat(1, 1, 2, 2), _rows(own.tiling))
+        gradient = gradient / gradient.square().mean((1, 2, 3), True).sqrt().clamp_min(1e-30)
+        own.mean.lerp_(gradient, 0.2)
+        own.spread.lerp_(gradient.square(), 0.02)
+        annealed = 0.6 + 0.4 * (math.pi * (own.age / own.patience).clamp_max(1)).cos()
+        step = _rows(own.step_size * annealed) * own.mean / (own.spread.sqrt() + 1e-6)
+        own.colours.sub_(step).clamp_(0, 1)
+
+    def _newcomers(self, count: int) -> _Population:
+        device = self.starts.device
+
+        def uniform(low: float = 0, high: float = 1) -> Tensor:
+            return low + (high - low) * torch.rand(count, device=device)
+
+        def log_uniform(low: float, high: float) -> Tensor:
+            return uniform(math.log(low), math.log(high)).exp()
+
+        grey = 0.45 + 0.1 * torch.rand(count, 3, CANVAS, CANVAS, device=device)
+        pictures = self.starts[uniform(0, len(self.starts)).long()]
+        if len(self.winners):
+            earlier = grey.lerp(self.winners.pick(count).colours, _rows(uniform(0.4, 1)))
+            pictures = earlier.where(_rows(uniform() < 0.4), pictures)
+        from_grey, zeros = uniform() < 0.5, uniform(0, 0)
+        return _Population(
+            colours=grey.where(_rows(from_grey), pictures),
+            sides=(2 * uniform(20, CANVAS / 2).round()).where(uniform() < 0.3, 50),
+            turns=uniform(0, 30).where(uniform() < 0.3, 20),
+            smoothness=uniform(0.5, 1) * (uniform() < 0.3),
+            greyness=uniform(0.5, 1) * (uniform() < 0.15),
+            tiling=(uniform() < 0.04).float(),
+            target=uniform(0, self.classes).long().where(from_grey & (uniform() < 0.4), -1),
+            cores_only=uniform() < 0.5,
+            step_size=log_uniform(0.015, 0.07),
+            patience=log_uniform(*_PATIENCE),
+            age=zeros.clone(),
+            won_at=zeros + math.nan,
+            stealth=log_uniform(0.05, 0.5),
+            mean=torch.zeros_like(grey),
+            spread=torch.ones_like(grey),
+            logits=zeros.new_zeros(count, self.classes),
+            found=zeros.clone(),
         )
 
-    def _new_group(self, crops: Tensor, rng: random.Random) -> _Group:
-        victim, side = rng.choice([self.victims[0], *self.victims]), rng.randint(44, 56)
-        pose = Pose(rng.choice((0, 20, 20, 30)), 0.1, bilinear=rng.random() < 0.4)
-        with victim.session(rng.getrandbits(32), crops.device) as generator:
-            classes = victim.search_logits(crops[:1], "bypass").shape[2]
-            pattern = self._pattern(side, rng)
-            start = torch.stack([pattern.init(generator) for _ in range(_GROUP)])
-            targets = torch.randint(classes, (_GROUP,), generator=generator)
-        # Patches that already work beat a naive locator soonest; later only grey ones stay hidden.
-        if known := isinstance(pattern, Layered) and rng.random() < 0.3:
-            pool = rng.choice([pool for pool, _ in self.scenes.pools if pool])
-            pictures = [rng.choice(pool).resize((side, side)) for _ in start]
-            start[:, : 3 * side * side] = to_tensor(pictures).flatten(1) - 0.5
-        threat = _Patterns(torch.ones(side, side), pose=pose, pattern=pattern)
-        shout = Shout(any_class=known or rng.random() < 0.7)
-        return _Group(victim, threat, start, targets, shout, log_uniform(rng, 1, 3))
 
-    def _pattern(self, side: int, rng: random.Random) -> Pattern:
-        """Mostly free pixels, which are the strongest; else any other family of textures."""
-        if rng.random() < 0.8:
-            return Layered((side, side), rng.choice((1, 1, 1, 3)))
-        looks: list[dict[str, Any]] = [
-            {"form": rng.choice(("rca", "tca"))},
-            {"form": rng.choice(("wgan", "vae"))},
-            {"blur": rng.uniform(0.5, 1.5)},
-            {"saturation": (0, rng.uniform(0, 0.5))},
-            {"harmony": rng.choice(list(SCHEMES)), "harmony_hue": rng.uniform(0, 360)},
-        ]
-        return Look(**rng.choice(looks)).pattern((side, side))
+def _exposure(
+    locator: LearnedLocator, images: Tensor, masks: Tensor, cores_only: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For each patch, the loss of being seen and the share of it that is masked."""
+    ((cells, cores),) = locator.evidence(images)
+    score, inside = locator.level_score(cells, cores, None), functional.avg_pool2d(masks, CELL)
+    shares = inside / inside.sum((1, 2, 3), True)
+    of_score = (functional.softplus(score + 1) * shares).sum((1, 2, 3))
+    highest_core = (2 * cores.masked_fill(inside == 0, -30)).logsumexp((1, 2, 3)) / 2
+    of_cores = functional.softplus(highest_core - locator.threshold)
+    found = ((score > 0) * shares).sum((1, 2, 3))
+    exposure = of_cores.where(cores_only.repeat(_VIEWS), of_score)
+    return exposure.view(_VIEWS, -1).mean(0), found.view(_VIEWS, -1).mean(0)
 
 
-def _beat(
-    locator: LearnedLocator, group: _Group, crops: Tensor, generator: torch.Generator
-) -> tuple[int, Tensor, Tensor]:
-    """Descend until most of the group wins. Gives the steps, which patches hide, and how loudly."""
-    victim, threat = group.victim, group.threat
-    goal = AllOf(((_TO_WHOLE_PHOTO, group.shout), (group.stealth, Hide(locator.score))))
-    descent = Descent(victim, threat, goal, _BURST, threat.pattern.step_size, "bypass")
-    honest = victim.search_logits(crops, "bypass").max()
+def _starting_pictures(scenes: Scenes, count: int, rng: random.Random) -> Tensor:
+    """Subjects of photos, honest stickers, known patches, and cloth in free or matched colours."""
+    size, generator = (CANVAS, CANVAS), torch.Generator().manual_seed(rng.getrandbits(32))
+    looks = [Look(form, harmony=each) for form in ("wgan", "vae") for each in (None, *SCHEMES)]
+    cloths = [look.pattern(size) for look in looks]
 
-    def sample() -> Batch:
-        rows = torch.randperm(len(crops), generator=generator)[: _VIEWS * _GROUP]
-        return Batch(crops[rows], group.targets.repeat(_VIEWS))
+    def picture() -> Image.Image:
+        if (kind := rng.random()) < 0.6:
+            return subject_of(scenes.photos.pick(rng), CANVAS, rng)
+        if kind < 0.8:
+            return honest_picture(scenes.photos, (), rng).resize(size)
+        return scenes.patch(rng)[0].resize(size)
 
-    for steps in range(_BURST, _MOST_STEPS + 1, _BURST):  # noqa: B007
-        group.parameters = descent.in_expectation(group.parameters, sample, generator).parameters
-        batch, draws = sample()[:_GROUP], threat.draw(_GROUP, generator, crops.device)
-        attacked = threat.apply(group.parameters, batch.images, batch.labels, draws)
-        found = (locator(attacked.images) * attacked.mask).sum((1, 2, 3))
-        hidden = found < _UNNOTICED * attacked.mask.sum((1, 2, 3))
-        potency = -group.shout.assess(victim.outcome(attacked, batch, attacked.images))[0] / honest
-        if (hidden & (potency > 1)).float().mean() >= _BEATEN:
-            break
-    return steps, hidden, potency
+    woven = [each.picture(each.init(generator), size) for each in rng.choices(cloths, k=count // 8)]
+    drawn = to_tensor([picture() for _ in range(count - len(woven))])
+    return torch.stack([*woven, *drawn]).detach()
+
+
+def _rows(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)

@@ -1,6 +1,6 @@
 """Train the learned locator from photos alone, or fine-tune it on a user's own."""
 
-import copy
+import random
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +20,8 @@ from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import to_picture
 from patchwash.models.classifier import Classifier
 from patchwash.models.load import load_classifier
+from patchwash.models.random_state import kept_random_state, reseed
+from patchwash.train import team
 from patchwash.train.checkpoint import stored_state
 from patchwash.train.evaders import Evaders
 from patchwash.train.locator_fit import fit, new_net
@@ -27,6 +29,7 @@ from patchwash.train.mining import alarm_levels
 from patchwash.train.patch_pool import make_patches, with_shares
 from patchwash.train.photos import Photos, find_photos
 from patchwash.train.portraits import find_portraits
+from patchwash.train.rounds import Rounds
 from patchwash.train.scenes import Scenes
 
 _POOL_KIND = "a pool of training patches"
@@ -46,18 +49,21 @@ def train_locator(
     *,
     steps: int,
     pool_size: int,
-    rounds: int = 0,
+    batch_size: int,
+    rounds: int,
+    evaders: int,
     models: Sequence[str],
     own_patches: Path | None,
     start: Path | None,
     seed: int,
+    device: torch.device,
     on_progress: Progress,
 ) -> dict[str, Any]:
     """Train on the photos under `data`, and return what is stored beside the weights.
 
     Repeating a stopped call resumes it.
     """
-    check_at_least(1, steps=steps)
+    check_at_least(1, steps=steps, batch_size=batch_size, evaders=evaders)
     check_at_least(0, rounds=rounds)
     if rounds > steps or (rounds and not start):
         raise PatchwashError("rounds need trained weights to attack, and a step each at least")
@@ -66,7 +72,7 @@ def train_locator(
     if not pool_size and not own:
         raise PatchwashError("there are no patches to learn from: allow a pool, or give your own")
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         net, earlier = load_weights(LocatorNet, start, KIND) if start else (new_net(), {})
     photos, held_out_photos = Photos(training, _PHOTO_SIDE), Photos(held_out, _PHOTO_SIDE)
     held_out_photos.survey()
@@ -77,31 +83,38 @@ def train_locator(
         "seed": seed,
     }
     recipe = pool_recipe | {"photos": len(photos), "steps": steps, "start": start and digest(net)}
-    recipe["rounds"] = rounds or None
+    recipe |= {"batch_size": batch_size, "rounds": rounds, "evaders": evaders if rounds else 0}
     recipe["own_patches"] = digest([each.tobytes() for each in own]) if own else None
     stored_state(output, recipe)  # a mistyped resume must not replace the saved pool
     pool_path = output.with_name(f"{output.name}.pool")
     photos.favour_busy()
-    pool = _pool(pool_path, pool_recipe, photos, on_progress)
-    portraits = find_portraits(load_classifier(models[0]), photos, seed) if pool else {}
+    classifiers = [_attackable(name).to(device) for name in models if pool_size or rounds]
+    pool = _pool(pool_path, pool_recipe, classifiers, photos, on_progress)
+    portraits = find_portraits(classifiers[0], photos, seed) if pool else {}
 
     scenes = Scenes(photos, [*with_shares(pool), (own, _OWN_PATCH_SHARE)], portraits)
     least = earlier.get("threshold", _LEAST_THRESHOLD)
-    evaders = Evaders(_attackable(models), scenes, least) if rounds else None
-    checkpoint = fit(
-        net,
-        scenes,
-        output,
-        recipe,
-        _FINE_TUNING_RATE if start else _LEARNING_RATE,
-        lambda step, loss: on_progress(step, steps, f"Training, loss {loss:.2f}"),
-        evaders,
-    )
+    with kept_random_state(device):
+        reseed(seed + team.rank(), device)
+        sparring = None
+        if rounds:
+            own_share = len(range(evaders)[team.share(evaders)])
+            rng = random.Random(f"evaders {seed} {team.rank()}")
+            attackers = Evaders(classifiers[0], scenes, own_share, rng, device)
+            sparring = Rounds(attackers, steps // rounds, least)
+        checkpoint = fit(
+            net.to(device),
+            scenes,
+            output,
+            recipe,
+            _FINE_TUNING_RATE if start and not rounds else _LEARNING_RATE,
+            lambda step, loss: on_progress(step, steps, f"Training, loss {loss:.2f}"),
+            sparring,
+        )
     info = recipe | calibrate(net, held_out_photos, least)
-    info["attacks"] = [each._asdict() for each in evaders.history] if evaders else []
-    save_weights(net, output, KIND, info)
-    checkpoint.path.unlink(missing_ok=True)
-    pool_path.unlink(missing_ok=True)
+    info["attacks"] = [each._asdict() for each in sparring.evaders.history] if sparring else []
+    checkpoint.finish(lambda: save_weights(net, output, KIND, info))
+    team.by_leader(lambda: pool_path.unlink(missing_ok=True))
     return info
 
 
@@ -114,7 +127,7 @@ def split_photos(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def calibrate(net: LocatorNet, held_out: Photos, least: float) -> dict[str, Any]:
-    levels = alarm_levels(LearnedLocator(copy.deepcopy(net), 0), held_out)
+    levels = alarm_levels(LearnedLocator(net.snapshot(), 0), held_out)
     threshold = max(least, float(levels.quantile(1 - _FALSE_ALARMS))) if len(levels) else least
     return {"threshold": threshold, "views": len(levels), "alarms": int((levels > threshold).sum())}
 
@@ -125,31 +138,32 @@ def _as_picture(colours: torch.Tensor) -> Image.Image:
     return to_picture(colours).resize((side, side))
 
 
-def _attackable(names: Sequence[str]) -> list[Classifier]:
-    models = [load_classifier(name) for name in names]
-    for model in models:
-        if not model.differentiable:
-            raise PatchwashError(f"{model.name} has no gradients to make patches with")
-    return models
+def _attackable(name: str) -> Classifier:
+    model = load_classifier(name)
+    if not model.differentiable:
+        raise PatchwashError(f"{model.name} has no gradients to make patches with")
+    return model
 
 
 def _pool(
-    path: Path, recipe: dict[str, Any], photos: Photos, on_progress: Progress
+    path: Path,
+    recipe: dict[str, Any],
+    classifiers: list[Classifier],
+    photos: Photos,
+    on_progress: Progress,
 ) -> list[Image.Image]:
-    if path.exists():
-        stored, stored_recipe = load_tensors(path, _POOL_KIND)
-        if stored_recipe == recipe:
-            return [Image.fromarray(stored[str(number)].numpy()) for number in range(len(stored))]
-    count = recipe["pool"]
-    if not count:
+    """Made by the leader, and kept on disk until the training is done."""
+    if not (count := recipe["pool"]):
         return []
-    pool = make_patches(
-        _attackable(recipe["models"]),
-        photos,
-        count,
-        recipe["seed"],
-        lambda done: on_progress(done, count, "Making patches"),
-    )
-    tensors = {str(number): torch.from_numpy(np.array(each)) for number, each in enumerate(pool)}
-    save_tensors(path, _POOL_KIND, tensors, recipe)
-    return pool
+
+    def make() -> None:
+        if path.exists() and load_tensors(path, _POOL_KIND)[1] == recipe:
+            return
+        report = lambda done: on_progress(done, count, "Making patches")  # noqa: E731
+        pool = make_patches(classifiers, photos, count, recipe["seed"], report)
+        tensors = {str(row): torch.from_numpy(np.array(each)) for row, each in enumerate(pool)}
+        save_tensors(path, _POOL_KIND, tensors, recipe)
+
+    team.by_leader(make)
+    stored = load_tensors(path, _POOL_KIND)[0]
+    return [Image.fromarray(stored[str(row)].numpy()) for row in range(count)]

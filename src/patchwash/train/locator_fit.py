@@ -1,32 +1,31 @@
 """The optimisation loop of the learned locator."""
 
 import random
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from patchwash.clean.locator_net import CELL, LocatorNet
-from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.hardware import device_of, has_fast_bfloat16
+from patchwash.train import team
 from patchwash.train.checkpoint import Checkpoint
-from patchwash.train.evaders import Evaders
 from patchwash.train.mining import mine_hard_negatives
 from patchwash.train.muon import optimizers_for
-from patchwash.train.photos import to_tensor
+from patchwash.train.rounds import Rounds
+from patchwash.train.scene_feed import scene_batches
 from patchwash.train.scenes import Scenes
 from patchwash.train.spreaders import Spreaders
+from patchwash.train.step import descend, schedule
 
-#: Side and scenes. The network's padding falls differently on sides that 32 does not divide.
-_BATCHES = ((64, 48), (91, 36), (115, 24), (128, 20), (139, 17), (150, 15), (171, 12), (224, 7))
-_ECHO_DELAY = 24
 _FROZEN_FROM = 0.6
 _MINE_EVERY, _MINED_PHOTOS = 50, 30
 _SPREAD_EVERY = 6
+_WINNERS_WEIGHT = 0.5
 
 
 def fit(
@@ -36,59 +35,48 @@ def fit(
     recipe: dict[str, Any],
     learning_rate: float,
     on_step: Callable[[int, float], None],
-    evaders: Evaders | None = None,
+    rounds: Rounds | None = None,
 ) -> Checkpoint:
-    steps = recipe["steps"]
-    stem = net.stem[0]
+    steps, device, stem = recipe["steps"], device_of(net), net.stem[0]
+    count = len(range(recipe["batch_size"])[team.share(recipe["batch_size"])])
     parametrize.register_parametrization(stem, "weight", _FavourDetail())
     net.train().to(memory_format=torch.channels_last)
     optimizers = optimizers_for(list(net.parameters()))
     checkpoint = Checkpoint(output, recipe, net, optimizers)
-    fast = torch.autocast("cpu", torch.bfloat16, has_fast_bfloat16(torch.device("cpu")))
-    spreaders = Spreaders(scenes)
-    recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=_ECHO_DELAY)
+    fast = torch.autocast(device.type, torch.bfloat16, has_fast_bfloat16(device))
+    spreaders, batches = Spreaders(scenes), None
     # Batch statistics swing with the scenes' size, so the last steps learn on fixed ones.
     frozen_from = 0 if recipe["start"] else _FROZEN_FROM * steps
+
+    def logits_of(images: Tensor) -> Tensor:
+        with fast:
+            return net(images.contiguous(memory_format=torch.channels_last)).float()
+
     for step in checkpoint.remaining(steps):
-        rng = random.Random(f"locator {recipe['seed']} {step}")
+        seed = f"locator {recipe['seed']} {team.rank()} {step}"
+        rng = random.Random(seed)
         if step > steps / 20 and step % _MINE_EVERY == 0:
             with fast:
                 mine_hard_negatives(net.eval(), scenes, _MINED_PHOTOS, rng)
-        if evaders and step * recipe["rounds"] % steps < recipe["rounds"]:
-            evaders.attack(net, rng)
-        if step % 2 and recent:  # making scenes costs as much as learning from them
-            images, masks = (each.flip(3) for each in recent[0])
-        else:
-            side, count = rng.choice(_BATCHES)
-            made = zip(*(scenes.make(side, rng) for _ in range(count)), strict=True)
-            images, masks = map(to_tensor, made)
-            recent.append((images, masks))
-        spreading = step % _SPREAD_EVERY == 1 and images.shape[2] >= 128
-        if spreading:
+        net.train(step < frozen_from)
+        # The attack comes first, so that a GPU is busy with it while the rest is queued.
+        won = rounds.play(net, step, 2 * count, rng) if rounds else None
+        batches = batches or scene_batches(scenes, count, seed, device)
+        images, masks = next(batches)
+        if step % _SPREAD_EVERY == 1 and images.shape[2] >= 128:
             images, inside = spreaders.paste(images, rng)
-            masks = masks.maximum(inside)
-        with fast:
-            logits = net.train(step < frozen_from)(images).float()
-        if spreading:  # they are to spread, not to hide
-            logits = logits.where(
-                functional.max_pool2d(inside, CELL, ceil_mode=True) == 0, logits.detach()
-            )
-        loss = _loss(logits, masks)
-        schedule = min((step + 1) / 100, 1, (1 - step / steps) / 0.8)
-        _step(net, optimizers, loss, learning_rate * schedule)
-        spreaders.climb()
-        on_step(step + 1, float(loss.detach()))
+            logits, around = logits_of(images), functional.max_pool2d(inside, CELL, ceil_mode=True)
+            # They are to spread, not to hide.
+            loss = _loss(logits.where(around == 0, logits.detach()), masks.maximum(inside))
+            spreaders.climb(loss)
+        else:
+            loss = _loss(logits_of(images), masks)
+        if won:
+            loss = loss + _WINNERS_WEIGHT * _loss(logits_of(won[0]), won[1])
+        rate = learning_rate * schedule(step, steps, 100, 0.8)
+        on_step(step + 1, descend(loss, optimizers, rate, count=count, clip=1))
     parametrize.remove_parametrizations(stem, "weight")
     return checkpoint
-
-
-def _step(net: nn.Module, optimizers: list[optim.Optimizer], loss: Tensor, rate: float) -> None:
-    net.zero_grad()
-    loss.backward()
-    nn.utils.clip_grad_norm_(net.parameters(), 1, foreach=True)
-    for optimizer in optimizers:
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.step()
 
 
 class _FavourDetail(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from patchwash.clean.learned import LearnedLocator, level_evidence
 from patchwash.clean.locator_net import CELL, LocatorNet
+from patchwash.models.hardware import device_of
 from patchwash.train.photos import Photos, to_tensor
 from patchwash.train.scenes import Scenes, random_zoom
 
@@ -26,7 +27,8 @@ def mine_hard_negatives(net: LocatorNet, scenes: Scenes, count: int, rng: random
         zoom = min(1, random_zoom(photo, rng))
         # Few distinct sizes keep the convolution library's plans cached.
         size = [max(1, round(side * zoom / 64)) * 64 for side in photo.size]
-        _, core = level_evidence(net(to_tensor([photo.resize((size[0], size[1]))])).float(), True)
+        view = to_tensor([photo.resize((size[0], size[1]))]).to(device_of(net))
+        _, core = level_evidence(net(view).float(), True)
         row, column = divmod(int(core.argmax()), core.shape[3])
         if core.max() > _HARD_LOGIT:
             x, y = column * CELL * photo.width / size[0], row * CELL * photo.height / size[1]
@@ -38,9 +40,10 @@ def mine_hard_negatives(net: LocatorNet, scenes: Scenes, count: int, rng: random
 @torch.no_grad()
 def alarm_levels(locator: LearnedLocator, photos: Photos) -> Tensor:
     """The threshold under which each photo, at a few sizes, would raise a false alarm."""
+    device = device_of(locator)
     return torch.tensor(
         [
-            max(float(core.max()) for _, core in locator.evidence(to_tensor([view])))
+            max(float(core.max()) for _, core in locator.evidence(to_tensor([view]).to(device)))
             for index in range(len(photos))
             for view in _views(photos[index])
         ]

@@ -15,6 +15,7 @@ from patchwash.attacks.descent import Descent
 from patchwash.attacks.goals import Fool, Goal, Outcome
 from patchwash.attacks.victim import Victim
 from patchwash.images import to_picture
+from patchwash.models.hardware import device_of
 from patchwash.scene.pose import Pose
 from patchwash.threats.patches import Patches
 from patchwash.train.photos import Photos, log_uniform, random_crop, subject_of, to_tensor
@@ -73,7 +74,7 @@ def _make_group(
     rng = random.Random(seed)
     (look,) = rng.choices(list(looks), list(looks.values()))
     victim = victims[0] if look.shouts else rng.choice(victims)
-    with victim.session(rng.getrandbits(32), torch.device("cpu")) as generator:
+    with victim.session(rng.getrandbits(32), device_of(victim.models[0])) as generator:
         return [to_picture(patch) for patch in _attack(victim, photos, look, rng, generator)]
 
 
@@ -89,6 +90,7 @@ class _ShapedChange(Patches):
         side = change.shape[-1]
         frequency = torch.fft.fftfreq(side)[:, None].hypot(torch.fft.rfftfreq(side))
         gain = frequency.clamp_min(2 / side) ** -self.slope
+        gain = gain.to(change.device)
         spectrum = torch.fft.rfft2(change) * (gain / gain.square().mean().sqrt())
         change = torch.fft.irfft2(spectrum, change.shape[-2:])
         change = change.mean(2, True).lerp(change, self.chroma)
@@ -99,22 +101,18 @@ class _ShapedChange(Patches):
 
 
 @dataclass(frozen=True)
-class Shout(Goal):
+class _Shout(Goal):
     """Raise the label's logit alone, as a patch must that has a whole photo to outvote."""
 
-    any_class: bool = False  #: raise whichever is highest
-
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
-        logits = outcome.logits[0]
-        own = logits.gather(1, outcome.labels[:, None])[:, 0]
-        loss = -(logits.logsumexp(1) if self.any_class else own)
+        loss = -outcome.logits[0].gather(1, outcome.labels[:, None])[:, 0]
         return loss, torch.zeros_like(loss, dtype=torch.bool)
 
 
 def _attack(
     victim: Victim, photos: Photos, look: _Look, rng: random.Random, generator: torch.Generator
 ) -> Tensor:
-    size = rng.randint(*look.sizes)
+    size, device = rng.randint(*look.sizes), device_of(victim.models[0])
     turned = Pose(rng.uniform(5, 45), 0.08, (0.8, 1.1), bilinear=rng.random() < 0.7)
     threat: Patches = _ShapedChange(
         torch.ones(size, size),
@@ -124,6 +122,7 @@ def _attack(
     )
     side = 16 * math.ceil((size + 8) / 16)
     scenes = to_tensor([random_crop(photos.pick(rng), side, rng) for _ in range(4 * _GROUP)])
+    scenes = scenes.to(device)
     classes = victim.search_logits(scenes[:1], "bypass").shape[2]
     targets = torch.randint(classes, (_GROUP,), generator=generator)
     if look.from_photo and look.shouts:
@@ -133,6 +132,7 @@ def _attack(
     else:
         tint = (torch.rand(_GROUP, 3, 2, 2, generator=generator) - 0.5) * rng.choice((0, 0.2, 0.6))
         pictures = 0.5 + functional.interpolate(tint, size, mode="bilinear")
+    pictures, targets = pictures.to(device), targets.to(device)
     start = torch.cat([torch.zeros_like(pictures), pictures], 1)[:, None]
     steps, step_size = round(log_uniform(rng, *look.steps)), log_uniform(rng, *look.step_sizes)
     if look.shouts and rng.random() < 0.2:  # straight on the pixels
@@ -143,7 +143,7 @@ def _attack(
         rows = torch.randperm(len(scenes), generator=generator)[:_GROUP]
         return Batch(scenes[rows], targets, targets)
 
-    descent = Descent(victim, threat, Shout() if look.shouts else Fool(), steps, step_size)
+    descent = Descent(victim, threat, _Shout() if look.shouts else Fool(), steps, step_size)
     return descent.in_expectation(start, sample, generator).parameters[:, 0]
 
 
@@ -152,7 +152,8 @@ def _clear_subjects(
 ) -> tuple[Tensor, Tensor]:
     """Subjects that the model is sure of, with their classes, which differ as far as they can."""
     subjects = [subject_of(photos.pick(rng), 128, rng) for _ in range(3 * _GROUP)]
-    confidence, classes = victim.search_logits(to_tensor(subjects), "bypass")[0].max(1)
+    shown = to_tensor(subjects).to(device_of(victim.models[0]))
+    confidence, classes = victim.search_logits(shown, "bypass")[0].max(1)
     repeats = (classes[:, None] == classes).tril(-1).any(1)
     chosen = confidence.masked_fill(repeats, -math.inf).topk(_GROUP).indices
     return to_tensor([subjects[i].resize((size, size)) for i in chosen.tolist()]), classes[chosen]

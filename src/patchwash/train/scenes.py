@@ -24,7 +24,7 @@ from patchwash.train.graphics import (
 from patchwash.train.photos import Photos, log_uniform, random_crop, random_resampler, subject_of
 
 _SMALLEST, _LARGEST = 12, 130  # patch sides that one level of the locator's pyramid learns
-_PORTRAIT_SHARE, _WHOLE_PHOTO_SHARE, _WINNER_SHARE = 0.12, 0.15, 0.3
+_PORTRAIT_SHARE, _WHOLE_PHOTO_SHARE = 0.12, 0.15
 _SHAPES = {"square": 60, "oblong": 10, "round": 12, "free": 9, "frame": 10}
 _PRINT_SHAPES = {"square": 8, "oblong": 1, "round": 1}
 
@@ -38,14 +38,10 @@ class Scenes:
     portraits: dict[int, list[Image.Image]] = field(default_factory=dict)
     #: Places that the locator wrongly suspects: photo -> (zoom, x, y).
     hard: dict[int, tuple[float, float, float]] = field(default_factory=dict)
-    #: Patches that got past the locator, oldest first.
-    winners: list[Image.Image] = field(default_factory=list)
 
     def make(self, side: int, rng: random.Random) -> tuple[Image.Image, Image.Image]:
         """A scene and its true mask."""
-        scene, mask = self._background(side, rng), Image.new("L", (side, side))
-        if self.winners and rng.random() < _WINNER_SHARE:
-            return self._with_winner(scene, mask, rng)
+        scene, mask = self.background(side, rng), Image.new("L", (side, side))
         count = rng.choices((0, 1, 2, 4), (35, 42, 15, 8))[0]
         layers = [True] * count + [False] * rng.choices((0, 1, 2), (65, 28, 7))[0]
         rng.shuffle(layers)
@@ -71,20 +67,7 @@ class Scenes:
             _stick(scene, mask, picture, outline, 255 * hostile, rng)
         return _photograph(scene, rng), mask
 
-    def _with_winner(
-        self, scene: Image.Image, mask: Image.Image, rng: random.Random
-    ) -> tuple[Image.Image, Image.Image]:
-        """Just as it was trained: a camera would undo what hides it, and leave nothing to learn."""
-        count = len(self.winners)
-        patch = self.winners[-1 - int(count * rng.random() ** rng.choice((1, 3)))].convert("RGBA")
-        resampler = rng.choice((Image.Resampling.NEAREST, Image.Resampling.BILINEAR))
-        patch = patch.rotate(rng.choice((0, 20, 20)) * rng.uniform(-1, 1), resampler, True)
-        left, top = (round(rng.random() * (scene.width - each)) for each in patch.size)
-        scene.paste(patch, (left, top), patch)
-        mask.paste(255, (left, top), patch)
-        return scene, mask
-
-    def _background(self, side: int, rng: random.Random) -> Image.Image:
+    def background(self, side: int, rng: random.Random) -> Image.Image:
         if rng.random() < 0.03:
             drawn = honest_picture(self.photos, (), rng)
             return random_crop(drawn, side, rng, max(side / drawn.width, rng.uniform(1, 2)))
