@@ -42,8 +42,8 @@ def trained(tmp_path_factory):
 
 
 def test_the_loss_is_the_negative_bound_of_torch_distributions(monkeypatch):
-    monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
     model, images = PerClassVae(SHAPE, 4, latent=3), torch.rand(7, *SHAPE)
+    monkeypatch.setattr(torch, "randn", lambda shape: torch.full(shape, 0.7))
     labels, expected = torch.tensor([3, 0, 3, 3, 1, 0, 3]), []
     for image, label in zip(images, labels, strict=True):
         pixels = image.view(1, 1, -1).expand(4, 1, -1)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,11 +67,11 @@ def train_detector(
         net = GridNet(name, len(class_names), pretrained=bool(backbone))
         if backbone:
             _prepare_to_tune(net, size)
-    net.to(device, memory_format=torch.channels_last)
+    net.to(device).to(memory_format=torch.channels_last)
     detector = SmallDetector(str(output), class_names, net, size)
     weights = [each for each in net.parameters() if each.requires_grad]
     pretrained = set(net.backbone.parameters() if backbone else ())
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [each for each in weights if each not in pretrained]},
         {"params": [each for each in weights if each in pretrained], "share": _PRETRAINED_SHARE},
     ]

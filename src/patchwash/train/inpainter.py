@@ -64,7 +64,7 @@ def train_inpainter(
         filler, critic = _new_filler(), _new_critic()
         feature_loss = _FeatureLoss(features, device) if features else None
     networks = nn.ModuleDict({"filler": filler, "critic": critic})
-    networks.to(device, memory_format=torch.channels_last)
+    networks.to(device).to(memory_format=torch.channels_last)
     filler_optimizer = torch.optim.Adam(filler.parameters(), betas=(0.9, 0.99))
     critic_optimizer = torch.optim.Adam(critic.parameters(), betas=(0.5, 0.99))
     checkpoint = Checkpoint(output, recipe, networks, [filler_optimizer, critic_optimizer])
@@ -133,7 +133,7 @@ class _FeatureLoss:
                 name.removeprefix("timm/"), pretrained=True, features_only=True
             )
         self.model.eval().requires_grad_(False)
-        self.model.to(device, memory_format=torch.channels_last)
+        self.model.to(device).to(memory_format=torch.channels_last)
         config = timm.data.resolve_model_data_config(self.model)
         self.mean, self.std = torch.tensor([config["mean"], config["std"]]).to(device)[
             ..., None, None
