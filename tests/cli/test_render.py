@@ -1,3 +1,5 @@
+import resource
+
 import av
 import numpy as np
 import pytest
@@ -119,3 +121,16 @@ def test_mistakes_get_one_line_and_leave_no_file(cli, tmp_path, arguments, messa
     result = cli("render", *arguments.split())
     assert result.status == 1 and message in result.err and result.err.count("\n") == 1
     assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("name", ["old.jpg", "old.png", "old.webp"])
+def test_a_full_disk_leaves_the_old_picture(cli, tmp_path, name):
+    (tmp_path / name).write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
+    try:
+        result = cli("render", "-o", name, "--overwrite", "--size", 96)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.status == 1 and f"cannot write {name}" in result.err
+    assert (tmp_path / name).read_text() == "old"

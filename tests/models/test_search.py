@@ -64,20 +64,17 @@ class Tokens(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.head = (
-            nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)),
-            nn.Linear(8, 6),
-        )
+        self.embed = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+        self.head = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 6), nn.Sigmoid())
 
     def forward(self, images):
-        return self.head(self.embed(images).flatten(2).transpose(1, 2)).tanh()
+        return self.head(self.embed(images).flatten(2).transpose(1, 2))
 
 
 @pytest.mark.parametrize("kind", ["classifier", "copy", "detector"])
 def test_one_image_has_the_gradient_that_it_has_in_a_batch(kind):
     torch.manual_seed(0)
     net, images = Tokens().eval(), torch.rand(2, 3, 8, 8)
-    net.register_forward_hook(lambda *call: call[2].sigmoid())
     detector = YoloDetector(net, ["a"], "v5-decoded", input_size=8, stride=8)
     forward = {
         "classifier": in_own_precision(net),

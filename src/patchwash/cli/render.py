@@ -1,5 +1,6 @@
 """`patchwash render`."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import typer
 
 from patchwash.cli import options
 from patchwash.cli.console import progress_bar
-from patchwash.data.atomic import atomic_path
+from patchwash.data.atomic import write_atomically
 from patchwash.data.kinds import KIND_OF_ENDING
 from patchwash.errors import PatchwashError, check_choice
 
@@ -115,8 +116,9 @@ def render(
         return
     if not any(box):
         raise PatchwashError(_NOTHING)
-    with atomic_path(output) as partial:
-        picture.save(partial, KIND_OF_ENDING[ending], quality=95)
+    # Given a file, Pillow takes a JPEG that a full disk cut short for a whole one.
+    picture.save(encoded := io.BytesIO(), KIND_OF_ENDING[ending], quality=95)
+    write_atomically(output, encoded.getvalue())
     print(f"box {' '.join(f'{side:g}' for side in box)}: see {output}")
 
 

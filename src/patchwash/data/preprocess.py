@@ -12,7 +12,7 @@ from patchwash.images import as_float, to_grey
 
 Fit = Literal["cover", "squash", "border"]
 
-_SPARE = 16  # times what fills the box
+_SPARE = 64  # times what fills the box
 
 
 @dataclass(frozen=True)

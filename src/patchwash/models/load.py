@@ -48,10 +48,7 @@ def load_classifier(name: str | Path) -> Classifier:
         return _load_trained(name)
     if names_code(name):
         return classifier_from_code(load_attribute(name), name)
-    if ending == ".py":
-        raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
-    if ending in WEIGHT_FILES:
-        raise only_weights(name)
+    refuse_half_a_model(name)
     if ending == ".onnx":
         with isolated(f"cannot load {name}"), quiet():
             return load_onnx(path)
@@ -130,6 +127,15 @@ def stored_kind(path: Path) -> str | None:
     """What a safetensors file holds, if patchwash wrote it."""
     with isolated(f"cannot read {path}"), safe_open(path, "pt") as file:
         return json.loads((file.metadata() or {}).get("patchwash", "{}")).get("kind")
+
+
+def refuse_half_a_model(name: str) -> None:
+    """Code without an attribute, or weights without code."""
+    ending = Path(name).suffix.lower()
+    if ending == ".py":
+        raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
+    if ending in WEIGHT_FILES:
+        raise only_weights(name)
 
 
 def only_weights(name: str) -> PatchwashError:

@@ -23,6 +23,7 @@ from patchwash.models.load import (
     names_code,
     only_weights,
     quiet,
+    refuse_half_a_model,
     stored_kind,
 )
 from patchwash.models.model_file import KIND as CLASSIFIER_KIND
@@ -98,10 +99,7 @@ def _load(name: str) -> Detector:
         return load_small_detector(path)
     if names_code(name):
         return _wrap(load_attribute(name), name)
-    if ending == ".py":
-        raise PatchwashError(f"say which attribute of {name} is the model, as in {name}:model")
-    if ending in WEIGHT_FILES:
-        raise only_weights(name)
+    refuse_half_a_model(name)
     if ending == ".onnx":
         raise PatchwashError(f"{name}: ONNX files open only as classifiers, with load_classifier")
     if name.startswith("torchvision/"):

@@ -88,7 +88,8 @@ def plain_texture(
     waist = max(panel.box[3] for panel in panels("trousers"))
     shirt_rows = torch.arange(resolution) < round(resolution * (1 - (hem + waist) / 2))
     device = next((each.device for each in colours if not each.is_cpu), shirt_rows.device)
-    rows = torch.where(shirt_rows.to(device), *(each.to(device)[:, None] for each in colours))
+    upper, lower = (each.to(device)[:, None] for each in colours)
+    rows = torch.where(shirt_rows.to(device), upper, lower)
     return rows[:, :, None].repeat(1, 1, resolution)
 
 
