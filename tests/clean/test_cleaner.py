@@ -84,10 +84,11 @@ def test_the_pyramid_continues_a_plain_colour(size):
     torch.testing.assert_close(pw.Cleaner("tvr").fill(images * ~mask, mask), images)
 
 
-def test_the_generator_gives_the_same_near_the_holes_as_on_the_whole_picture():
+@pytest.mark.parametrize("box", [np.s_[96:151, 63:104], np.s_[127:129, 128:160], np.s_[230:, :3]])
+def test_the_generator_gives_the_same_near_the_holes_as_on_the_whole_picture(box):
     filler, images = pw.Cleaner().filler, as_images(patched_cat())
     holes = torch.zeros(1, 1, 240, 300, dtype=torch.bool)
-    holes[..., 96:151, 63:104] = True
+    holes[0, 0][box] = True
     whole = filler.correct(pyramid_fill(images, holes), holes)
     torch.testing.assert_close(filler(images, holes), whole)
 

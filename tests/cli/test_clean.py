@@ -1,3 +1,4 @@
+import errno
 import gc
 import json
 import os
@@ -216,6 +217,56 @@ def test_a_crashed_worker_loses_only_its_file(clean, monkeypatch):
     status, lines, _ = clean("in", "-o", "out", "--workers", 2)
     assert status == 1 and "worker died" in lines["in/01.mkv"]["error"]
     assert set(tree(Path("out"))) == {f"{number:02}.png" for number in range(30)}
+
+
+@needs_fork
+def test_a_file_whose_worker_died_once_is_tried_again(clean, monkeypatch):
+    write(Path("in/a.png")), write_video(Path("in/b.mkv"), [True])
+
+    def die_once(job):
+        if not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    in_mid_video(monkeypatch, die_once)
+    assert clean("in", "-o", "out", "--workers", 2)[0] == 0 and Path("died").exists()
+    assert set(tree(Path("out"))) == {"a.png", "b.mkv"}
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=needs_fork)])
+def test_a_full_disk_stops_the_run_so_that_it_can_resume(clean, monkeypatch, count):
+    for name in "abcd":
+        write(Path(f"in/{name}.png"))
+    rename = os.replace
+
+    def fill_up(partial, target):
+        if target.stem == "c":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        rename(partial, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", fill_up)
+        status, lines, err = clean("in", "-o", "out", "--workers", count)
+    assert status == 1 and err.count("error:") == 1 and "write out/c.png: No space" in err
+    assert lines and not list(Path("out").glob(".*.partial"))
+    assert clean("in", "-o", "out", "--workers", 1)[0] == 0
+    assert set(tree(Path("out"))) == {f"{name}.png" for name in "abcd"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_with_markup_stay_text(clean):
+    names = ["=SUM(A1)", "[red]<script>", "$(x) %03d", "\x1b[2J\nerror: fake", "\udcff", "-a:b"]
+    for name in names:
+        write(Path("in", name, f"{name}.png"))
+        write_video(Path("a.mkv"), [True]).rename(f"in/{name}/{name}.mkv")
+        Path("in", f"{name}.jpg").touch()
+    status, lines, err = clean("in", "-o", "out", "--masks", "--workers", 1)
+    assert status == 1 and "\x1b" not in err and "in/[red]<script>.jpg: the file is empty" in err
+    assert sum(line.startswith("error:") for line in err.splitlines()) == len(names)
+    written = [
+        Path(line[key]) for line in lines.values() for key in ("output", "mask") if line[key]
+    ]
+    assert len(written) == 4 * len(names) and all(path.exists() for path in written)
 
 
 @needs_fork

@@ -182,6 +182,14 @@ def test_an_item_that_always_fails_its_task_costs_only_itself(processes):
         assert sorted(crew.map([[1, 2, 3], [4]])) == [(1, 1), (2, None), (3, 9), (4, 16)]
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a cluster without a GPU")
+@pytest.mark.parametrize(("device", "cause"), [("cuda", "has no GPU"), ("cuda:1", "choose from")])
+def test_a_gpu_that_ray_cannot_give_is_refused(cli, processes, device, cause):
+    Image.new("RGB", (8, 8)).save("a.png")
+    result = cli("clean", "a.png", "-o", "out", "--ray", "local", "--device", device)
+    assert result.status == 1 and cause in result.err
+
+
 def test_the_cluster_keeps_to_loopback_and_runs_no_api_server(processes):
     ours = processes(True)
     assert not [p for p in ours if "dashboard.py" in " ".join(p.cmdline())]

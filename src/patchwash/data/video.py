@@ -1,14 +1,14 @@
 """Edit a video's frames in constant memory, and keep everything else about it."""
 
-import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from io import FileIO
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -81,19 +81,27 @@ def edit_video(
 def _open(path: Path, kind: str) -> Iterator["_Reader"]:
     with path.open("rb") as file:
         check_whole(file, kind)
-        file.seek(0)
-        # A named demuxer and no protocol: FFmpeg can follow no playlist, link or address.
-        with av.open(
-            file,
-            "r",
-            format=_DEMUXERS.get(kind, kind),
-            container_options={"protocol_whitelist": "none"},
-        ) as container:
-            yield _Reader(container, file, kind)
+    # A named demuxer and no protocol: FFmpeg can follow no playlist, link or address.
+    options = {"protocol_whitelist": "none"}
+    with _Source(path) as source:
+        try:
+            container = av.open(source, "r", _DEMUXERS.get(kind, kind), container_options=options)
+        except MemoryError as error:
+            raise PatchwashError("its header is damaged: it states impossible sizes") from error
+        with container:
+            yield _Reader(container, path.stat().st_size, kind)
+
+
+class _Source(FileIO):
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return super().seek(offset, whence)
+        except OSError:  # a damaged index leads anywhere, and PyAV would print each exception
+            return -1
 
 
 class _Reader:
-    def __init__(self, container: Any, file: BinaryIO, kind: str) -> None:
+    def __init__(self, container: Any, size: int, kind: str) -> None:
         videos = [
             s for s in container.streams.video if not s.disposition & Disposition.attached_pic
         ]
@@ -104,7 +112,7 @@ class _Reader:
             raise PatchwashError("there is no decoder for its video")
         check_size(decoder.width, decoder.height, _MAX_PIXELS)
         decoder.thread_type = "AUTO"
-        self.size, self.position = os.fstat(file.fileno()).st_size, 0
+        self.size, self.position = size, 0
 
     def progress(self) -> float:
         return self.position / self.size
