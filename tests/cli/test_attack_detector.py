@@ -154,7 +154,7 @@ def test_a_defence_and_limits_on_colour(attack, tmp_path):
         (["--limit", 1], "needs two"),
         (["--hue", "red"], "two numbers"),
         (["--export-size", "0x9"], "--export-size"),
-        (["--step-size", "inf"], "step_size must be finite"),
+        (["--step-size", "1e300"], "step_size must be finite"),
         (["--step-size", 0], "step_size must be above 0"),
         (["--warp", "inf"], "strength must lie"),
         (["--scale", 0], "scale must be above 0"),

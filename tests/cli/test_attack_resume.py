@@ -126,7 +126,8 @@ def test_a_stopped_training_resumes_to_the_same_files(attack, stop, monkeypatch,
     assert contents("out") == contents("whole")
 
 
-def test_finished_images_are_kept_unless_they_changed(attack, stop):
+def test_finished_images_are_kept_unless_they_changed(attack, stop, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_SAVES", 1000)  # Ctrl-C saves them
     chunks = stop(files, "_attack_chunk", 3)
     assert attack(LAVAN).status == 130 and not shown()
     assert "other settings" in attack(f"{LAVAN} --seed 1").err
@@ -178,6 +179,15 @@ def test_a_damaged_checkpoint_is_worked_out_again(attack, stop):
         assert attack(UNIVERSAL, out).status == 0 and contents(out) == contents("whole")
 
 
+def test_a_damaged_picture_is_found_before_the_training(attack, stop):
+    steps = stop(Descent, "_assess", 0)
+    for path in Path("data").glob("*/*"):
+        whole = path.read_bytes()
+        path.write_bytes(whole[:45])
+        assert "cannot read" in attack(UNIVERSAL).err.splitlines()[-1] and not steps
+        path.write_bytes(whole)
+
+
 def test_names_with_markup_and_formulas_stay_text(attack):
     assert attack(f"{LAVAN} --target =HYPERLINK(1)").status == 0
     rows = json.loads(Path("out/results.json").read_text())["images"]
@@ -192,13 +202,16 @@ def test_names_with_markup_and_formulas_stay_text(attack):
     [
         (f"pgd {ON_DATA} --through bpda", "needs a --defense"),
         (f"{LAVAN} --palette red", "needs a print weight"),
-        (f"{LAVAN} --tv-weight inf", "--tv-weight must be finite"),
+        (f"{LAVAN} --tv-weight inf", "tv_weight must be finite"),
+        (f"{LAVAN} --patch-size 100000", "at most 8192"),
+        (f"paste {ON_DATA} --patch {10**20}_cat.png", "no model has a class"),
         (f"{LAVAN} --device cuda:99", "cannot use the device"),
         ("tca --model absent --data photos --tv-floor 0.1", "needs a tv_weight"),
         ("thys --model absent.pt --data photos --tv-weight 0", "only weights"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(attack, line, cause):
+    Image.new("RGB", (2, 2)).save(f"{10**20}_cat.png")
     refused = attack(line)
     assert refused.status == 1 and cause in refused.err.splitlines()[-1]
     assert not Path("out").exists()

@@ -57,9 +57,9 @@ def read_batch(
     data: LabelledImages, positions: Iterable[int], device: torch.device, target: int | None = None
 ) -> Batch:
     images, labels = zip(*(data[int(position)] for position in positions), strict=True)
-    classes = torch.tensor(labels, device=device)
-    targets = None if target is None else torch.full_like(classes, target)
-    return Batch(torch.stack(images).to(device), classes, targets)
+    stacked = torch.stack(images).to(device)
+    targets = None if target is None else _as_classes("target", target, stacked)
+    return Batch(stacked, torch.tensor(labels, device=device), targets)
 
 
 def pass_size(images: Tensor) -> int:
@@ -79,6 +79,8 @@ def chunk_size(image: Tensor, least: int) -> int:
 
 
 def _as_classes(name: str, values: Classes, images: Tensor) -> Tensor:
+    if isinstance(values, int) and values.bit_length() > 63:
+        raise PatchwashError(f"{name}: no model has a class {values}")
     classes = torch.as_tensor(values, device=images.device)
     if classes.is_floating_point() or classes.shape not in ((), (len(images),)):
         raise PatchwashError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from patchwash.attacks.batch import Batch, Classes
 from patchwash.attacks.result import Result
 from patchwash.attacks.victim import Model, Through, Victim, check_through
-from patchwash.errors import check_choice
+from patchwash.errors import PatchwashError, check_choice
 from patchwash.images import as_float
 from patchwash.threats.ball import Norm, as_stored, size_of
+
+_LARGEST = 1e30  # any more soon overflows single precision
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +27,12 @@ class Options(TypedDict, total=False):
     eot_samples: int | None
     bfloat16: bool
     eight_bit: bool
+
+
+def check_finite(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, float) and abs(value) > _LARGEST:
+            raise PatchwashError(f"{name} must be finite, not {value:g}")
 
 
 @dataclass(frozen=True)

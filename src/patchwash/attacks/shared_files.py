@@ -41,6 +41,11 @@ def prepare_universal(
     held_out, is_patch = max(1, len(data) // 5), run.recipe["attack"] == "universal-patch"
     steps = run.recipe["steps"] = keywords.pop("steps", 500 if is_patch else 200)
     run.recipe["batch_size"], target = keywords.pop("batch_size", 16), run.recipe["target"]
+    # Removing a damaged picture makes it another run, so it must be found before the training.
+    checked = len(data) if len(data) <= steps * run.recipe["batch_size"] else held_out
+    for number in range(checked):
+        run.on_progress(number, checked, "Reading")
+        data[number]
     with (
         run.victim.session(run.recipe["seed"], run.device) as generator,
         run.training(steps) as on_step,

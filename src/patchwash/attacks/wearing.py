@@ -1,6 +1,5 @@
 """Train a pattern that objects wear, flat or in 3D."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.descent import Descent, Found
 from patchwash.attacks.goals import Goal
+from patchwash.attacks.job import check_finite
 from patchwash.attacks.overdrive import Backbones, Overdrive
 from patchwash.attacks.recipe import against_defense
 from patchwash.attacks.victim import Through, Victim
@@ -54,10 +54,9 @@ class Trained:
 def shared_out(options: dict[str, Any], *owners: Any) -> list[dict[str, Any]]:
     """Each dataclass's own of these keywords. One that none of them has is refused."""
     names = [[f.name for f in fields(owner) if f.name != "pattern"] for owner in owners]
-    for name, value in options.items():
+    for name in options:
         check_choice("option", name, [each for some in names for each in some])
-        if isinstance(value, float) and math.isinf(value):
-            raise PatchwashError(f"{name} must be finite, not {value}")
+    check_finite(options)
     return [{name: options[name] for name in some if name in options} for some in names]
 
 

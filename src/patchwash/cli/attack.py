@@ -66,7 +66,9 @@ def attack(
         str | None, typer.Option(help="square, round, or a picture that is white on the patch.")
     ] = None,
     smooth: Annotated[float | None, _count("The size of the finest detail, in pixels.")] = None,
-    rotation: Annotated[float | None, _count("Degrees, either way.", 0)] = None,
+    rotation: Annotated[
+        float | None, typer.Option(min=0, max=180, help="Degrees, either way.")
+    ] = None,
     shift: Annotated[float | None, _count("From the centre, as a share of the side.", 0)] = None,
     camera: Annotated[
         bool | None,
@@ -96,17 +98,18 @@ def attack(
             raise PatchwashError(f"{method} needs --{name} {what}")
     if method == "least-likely" and target:
         raise PatchwashError("least-likely chooses its own target: use bim for yours")
-    shared.check_finite(given)
     destination = Destination(output, [data, *filter(None, [patch])], overwrite)
 
     from patchwash import attacks
     from patchwash.attacks.files import attack_files, start_for
+    from patchwash.attacks.job import check_finite
     from patchwash.attacks.label_data import load_data_for_any
     from patchwash.attacks.oracle import Oracle
     from patchwash.attacks.shared_files import prepare_patch, prepare_universal
     from patchwash.attacks.victim import Victim
     from patchwash.models.hardware import pick_device
 
+    check_finite(given)
     where = pick_device(device)
     models = [load_for_attack(name, method).to(where) for name in model]
     if needs_gradients(method) and not all(each.differentiable for each in models):

@@ -42,12 +42,14 @@ def attack_mesh(
     inputs = [*filter(None, [data, texture, given.get("printer")]), *(mesh or [])]
     destination = Destination(output, inputs, overwrite, IN_3D)
 
+    from patchwash.attacks.job import check_finite
     from patchwash.attacks.mesh_files import attack_meshes
     from patchwash.attacks.victim import Victim
     from patchwash.data.pictures import find_pictures
     from patchwash.models.hardware import pick_device
     from patchwash.threats.repainted import Orbit
 
+    check_finite(given)
     where = pick_device(device)
     settings: dict[str, Any] = settings_in_3d(given, where) | ({} if eps is None else {"eps": eps})
     ranges = {each.name: settings.pop(each.name) for each in fields(Orbit) if each.name in settings}

@@ -1,6 +1,5 @@
 """Options that the methods of `patchwash attack` share, so that they agree."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,12 +44,6 @@ Palette = Annotated[
 PrintSize = Annotated[
     float | None, typer.Option(min=1, max=5000, help="Also write a PDF, this many mm long.")
 ]
-
-
-def check_finite(given: dict[str, Any]) -> None:
-    for name, value in given.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise PatchwashError(f"--{name.replace('_', '-')} must be finite, not {value}")
 
 
 def check_something_to_pass(given: dict[str, Any], defense: object) -> None:

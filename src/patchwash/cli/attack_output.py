@@ -66,8 +66,17 @@ class Destination:
                 f"{self.folder} holds a stopped run with other settings, models or data: "
                 "repeat its command, or pass --overwrite to start afresh"
             )
-        with progress_bar("Preparing") as update:
-            yield Run(victim, device, own / _FILES, Checkpoint(own), recipe, print_size, update)
+        checkpoint = Checkpoint(own)
+        try:
+            with progress_bar("Preparing") as update:
+                yield Run(victim, device, own / _FILES, checkpoint, recipe, print_size, update)
+        except KeyboardInterrupt:
+            checkpoint.save()
+            raise
+        except Exception:
+            if not any(own.glob("*.safetensors")):  # nothing to resume from: give the room back
+                shutil.rmtree(own, ignore_errors=True)
+            raise
         self._publish(own / _FILES)
 
     def _publish(self, waiting: Path) -> None:

@@ -22,6 +22,7 @@ from patchwash.threats.texture_networks import (
     TextureNetworks,
     initial_weights,
 )
+from patchwash.threats.threat import generators_from
 
 _BAND = 8  # rows of cells generated at once, which bounds the memory for a large print
 
@@ -128,4 +129,6 @@ def _normal(seed: int, *shape: int) -> Tensor:
 
 
 def _drawn(draws: Tensor, *shape: int) -> Tensor:
-    return torch.stack([_normal(int(draw * 2**24), *shape) for draw in draws[:, 2].tolist()])
+    return torch.stack(
+        [torch.randn(shape, generator=each) for each in generators_from(draws[:, 2])]
+    )

@@ -15,7 +15,7 @@ from patchwash.scene.pose import with_alpha
 from patchwash.scene.printer import PrinterMap
 from patchwash.scene.tps import ClothWarp
 from patchwash.threats.pattern import Pattern
-from patchwash.threats.threat import Attacked
+from patchwash.threats.threat import Attacked, generators_from
 from patchwash.threats.worn import WEARER, Worn
 
 _PLACE_DRAWS = 4
@@ -139,6 +139,6 @@ class OnBoxes(Worn):
 
 
 def _uniform_noise(colours: Tensor, seeds: Tensor) -> Tensor:
-    generators = (torch.Generator().manual_seed(int(seed * 2**24)) for seed in seeds.tolist())
+    generators = generators_from(seeds)
     noise = torch.stack([torch.rand(colours.shape[1:], generator=each) for each in generators])
     return 2 * noise.to(colours) - 1

@@ -16,7 +16,7 @@ from patchwash.scene.visibility import Visibility
 from patchwash.threats.conditions import Conditions
 from patchwash.threats.layouts import Layout
 from patchwash.threats.pattern import Pattern
-from patchwash.threats.threat import Attacked
+from patchwash.threats.threat import Attacked, generators_from
 from patchwash.threats.worn import WEARER, Worn
 
 DROPOUT_CELLS = 32  #: along the texture, so that each is 5 cm wide
@@ -59,7 +59,7 @@ class OnFigure(Worn):
         return dressed(seen, textures, images, self.conditions, own, ink.detach())
 
     def _kept(self, seeds: Tensor) -> Tensor:
-        generators = (torch.Generator().manual_seed(int(seed * 2**24)) for seed in seeds.tolist())
+        generators = generators_from(seeds)
         cells = [torch.rand(1, DROPOUT_CELLS, DROPOUT_CELLS, generator=each) for each in generators]
         return functional.interpolate(torch.stack(cells), self.layout.side) >= self.dropout
 

@@ -15,6 +15,7 @@ from patchwash.scene.printing import PRINTABLE_COLOURS, non_printability, total_
 from patchwash.threats.threat import Attacked, Threat
 
 DEFAULT_SIZE = 50
+_LONGEST = 8192  # an outline is made before any image is seen
 
 
 def make_outline(shape: str | Tensor, patch_size: int | None, count: int = 1) -> Tensor:
@@ -23,6 +24,8 @@ def make_outline(shape: str | Tensor, patch_size: int | None, count: int = 1) ->
         patch_size = max(shape.shape) if isinstance(shape, Tensor) else DEFAULT_SIZE
     check_at_least(0, patch_size=patch_size)
     check_at_least(1, patches=count)
+    if patch_size > _LONGEST:
+        raise PatchwashError(f"patch_size must be at most {_LONGEST}, not {patch_size}")
     side = math.isqrt(patch_size * patch_size // count)
     if patch_size == 0:
         return torch.zeros(1, 1)

@@ -13,6 +13,11 @@ class Attacked(NamedTuple):
     truth: Tensor | None = None  #: from a threat that puts the objects into the scene itself
 
 
+def generators_from(draws: Tensor) -> list[torch.Generator]:
+    """One for each uniform draw, where a scene needs more random numbers than it should carry."""
+    return [torch.Generator().manual_seed(int(draw * 2**24)) for draw in draws.tolist()]
+
+
 class Threat(ABC):
     """What an attacker may change, as parameters with one row per image or one row for all.
 
