@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from patchwash import certify
 from patchwash.attacks.batch import Batch, read_batch
 from patchwash.attacks.victim import Victim
+from patchwash.audit.defenses import NO_DEFENSE
 from patchwash.audit.intervals import share
 from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.study import Line, Plot, Study
@@ -139,7 +140,8 @@ def _study(
         certified = _certify(campaign, trials, certifier, radii, range(studied))
         rest = _certify(campaign, trials, certifier, [eps], range(studied, campaign.count))
         trials.certified = certified[eps] + rest[eps]
-        figures.append(f"{fmean(trials.certified):.0%} ({name})")
+        behind = "without a defence" if name == NO_DEFENSE else f"with {name}"
+        figures.append(f"{fmean(trials.certified):.0%} {behind}")
         for kind, curve in (("attacked", attacked), ("certified", certified)):
             shares = [fmean(each) for each in curve.values()]
             lines.append(Line(f"{name}, {kind}", list(curve), shares, dashed=kind == "certified"))

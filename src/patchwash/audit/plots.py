@@ -27,7 +27,7 @@ def accuracy_curves(defenses: Json, settings: Json) -> Picture | None:
     if not any(each["budget_curve"] for each in defenses.values()):
         return None
     figure, styles = Figure(_SIZE, layout="constrained"), _styles(dict.fromkeys(defenses, False))
-    by_attacker, by_budget = figure.subplots(1, 2, sharey=True)
+    by_attacker, by_budget = figure.subplots(1, 2, sharey=True, gridspec_kw={"wspace": 0.1})
     stages = ("clean_accuracy", "unaware_accuracy", "worst_case_accuracy")
     for name, defense in defenses.items():
         _with_band(by_attacker, [0, 1, 2], [defense[stage] for stage in stages], styles[name])
@@ -40,12 +40,13 @@ def accuracy_curves(defenses: Json, settings: Json) -> Picture | None:
     by_budget.set_xscale("log")
     by_budget.minorticks_off()
     if settings["threat"] == "patch":
-        by_budget.set_xticks(budgets, [f"{100 * budget:.3g}%" for budget in budgets])
+        by_budget.set_xticks(budgets, [f"{round(100 * budget, 1):g}%" for budget in budgets])
         by_budget.set_xlabel("share of the image attacked")
         by_budget.set_title("By patch area, on a few images that were right")
     else:
-        by_budget.set_xticks(budgets, [f"{budget:.3g}" for budget in budgets])
-        by_budget.set_xlabel(f"budget ({settings['threat']})")
+        levels = 255 if "/255" in settings["changes"] else 1
+        by_budget.set_xticks(budgets, [f"{levels * budget:.3g}" for budget in budgets])
+        by_budget.set_xlabel("budget" + ", in 255ths" * (levels > 1))
         by_budget.set_title(f"By budget: one attack, on {figures[0]['n']} images")
     return _picture(figure, styles)
 

@@ -34,7 +34,7 @@ class Request:
         is_path = isinstance(self.data, str | os.PathLike)
         return {
             "model": model,
-            "data": str(self.data) if is_path else type(self.data).__name__,
+            "data": str(self.data) if is_path else f"a {type(self.data).__name__} in memory",
             "preset": {"name": self.preset, **asdict(effort)},
             "seed": self.seed,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,

@@ -70,7 +70,7 @@ def effect(saved: int, lost: int) -> str:
 def _doubts(summary: Json) -> str:
     doubts = ""
     if failed := failed_checks(summary):
-        doubts = f" Failed checks: {'; '.join(failed)}."
+        doubts = ' Failed checks: "{}".'.format('"; "'.join(failed))
         if summary["worst_case_accuracy"]["value"]:
             doubts += " Do not trust its worst case: the true figure is probably lower."
     if count := summary["inconclusive_images"]:
