@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cache
 
-import cv2
 import torch
 from common import (
     CAMERA,
@@ -16,6 +15,7 @@ from common import (
     photos,
     row,
     run_sections,
+    telea,
     top,
 )
 
@@ -40,10 +40,9 @@ def scene(case):
     return pasted(clean, patches("imagenet-patch"), 4 if case == "Four patches" else 1)[:2]
 
 
-def telea(images, masks):
+def by_telea(images, masks):
     pixels = (images * 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
-    holes = masks[:, 0].byte().numpy()
-    filled = [cv2.inpaint(x, m, 3, cv2.INPAINT_TELEA) for x, m in zip(pixels, holes, strict=True)]
+    filled = telea(pixels, masks[:, 0].byte().numpy())
     return torch.stack([torch.from_numpy(each) for each in filled]).permute(0, 3, 1, 2) / 255
 
 
@@ -64,7 +63,7 @@ def baselines():
 
 def fillers():
     """Each filler with the true masks of four patches"""
-    fills = {name: pw.Cleaner("tvr", filler=name).fill for name in FILLERS} | {"Telea": telea}
+    fills = {name: pw.Cleaner("tvr", filler=name).fill for name in FILLERS} | {"Telea": by_telea}
     header("Filler", "ResNet-18", "VGG16")
     for name, fill in fills.items():
         hits = (correct(fill, *scene("Four patches"), model=m) for m in ("ResNet-18", "VGG16"))
@@ -81,7 +80,7 @@ def default():
         none, ours = correct(torch.clone, images), correct(cleaner, images)
         cells = [case, percent(none), percent(ours, interval=True)]
         if masks is not None:
-            best = correct(telea, images, masks)
+            best = correct(by_telea, images, masks)
             repair = (ours.sum() - none.sum()) / (best.sum() - none.sum())
             found = (batched(cleaner.locate, images) * masks).sum() / masks.sum()
             kept = ours.float().mean() / clean

@@ -6,7 +6,7 @@ import time
 
 import torch
 from common import MODELS, header, photos
-from peers import COLUMNS, Case
+from peers import COLUMNS, Case, compare
 
 import patchwash as pw
 from patchwash.models.fit import load_data_for
@@ -52,4 +52,5 @@ if __name__ == "__main__":
             for rows in importlib.import_module(f"attacks_{family}").ROWS:
                 if not arguments.attack or rows.__name__ in arguments.attack:
                     torch.manual_seed(0)
-                    rows(case)
+                    for contest in rows(case):
+                        compare(*contest)

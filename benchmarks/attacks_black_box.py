@@ -7,9 +7,8 @@ import foolbox
 import numpy as np
 import torch
 from art.attacks import evasion
-from art.estimators.classification import PyTorchClassifier
 from common import photos
-from peers import compare
+from peers import Contest, art_classifier
 
 import patchwash as pw
 
@@ -88,7 +87,7 @@ def square(case):
         )
         art = counted(case, queries, lambda peer=peer: peer.generate(*arrays(case)))
         attack = ours(pw.attacks.square, case, eps=eps, norm=norm)
-        compare(f"Square, {norm}", case, norm, queries, attack, art=art, eps=eps)
+        yield Contest(f"Square, {norm}", case, norm, queries, attack, art=art, eps=eps)
 
 
 def one_pixel(case):
@@ -96,14 +95,12 @@ def one_pixel(case):
     queries = (generations + 1) * (_ART_POPULATION + 1)
     # ART lowers the true class's output, which must be a probability for that to make sense.
     model = torch.nn.Sequential(case.model, torch.nn.Softmax(1))
-    estimator = PyTorchClassifier(
-        model, case.art.loss, case.art.input_shape, case.art.nb_classes, clip_values=(0, 1)
-    )
+    estimator = art_classifier(model, case.images)
     for pixels in (1, 5) if case.small else (5,):
         peer = evasion.PixelAttack(estimator, th=pixels, max_iter=generations)
         art = counted(case, queries, lambda peer=peer: peer.generate(*arrays(case)))
         attack = ours(pw.attacks.one_pixel, case, pixels=pixels)
-        compare(f"One pixel, {pixels}", case, "l0", queries, attack, art=art, eps=pixels)
+        yield Contest(f"One pixel, {pixels}", case, "l0", queries, attack, art=art, eps=pixels)
 
 
 def spsa(case, samples=32):
@@ -119,14 +116,14 @@ def spsa(case, samples=32):
         return torch.cat([peer.run(case.foolbox, *pair, epsilon=eps) for pair in pairs])
 
     attack = ours(pw.attacks.spsa, case, eps=eps)
-    compare("SPSA, linf", case, "linf", queries, attack, counted(case, queries, nes), eps=eps)
+    yield Contest("SPSA, linf", case, "linf", queries, attack, counted(case, queries, nes), eps=eps)
 
 
 def bandits(case):
     for norm in ("linf", "l2"):
         eps = eps_for(case, norm)
         attack = ours(pw.attacks.bandits, case, eps=eps, norm=norm)
-        compare(f"Bandits, {norm}", case, norm, queries_for(case), attack, eps=eps)
+        yield Contest(f"Bandits, {norm}", case, norm, queries_for(case), attack, eps=eps)
 
 
 def zoo(case):
@@ -144,7 +141,7 @@ def zoo(case):
         verbose=False,
     )
     art = counted(case, queries, lambda: peer.generate(*arrays(case)))
-    compare("ZOO, l2", case, "l2", queries, ours(pw.attacks.zoo, case), art=art)
+    yield Contest("ZOO, l2", case, "l2", queries, ours(pw.attacks.zoo, case), art=art)
 
 
 def boundary(case):
@@ -177,7 +174,7 @@ def boundary(case):
         return np.stack(results)
 
     peers = (counted(case, queries, peer) for peer in (by_foolbox, by_art))
-    compare("Boundary, l2", case, "l2", queries, ours(pw.attacks.boundary, case), *peers)
+    yield Contest("Boundary, l2", case, "l2", queries, ours(pw.attacks.boundary, case), *peers)
 
 
 def substitute(case):
@@ -185,7 +182,7 @@ def substitute(case):
     for norm in ("linf", "l2"):
         eps = eps_for(case, norm)
         attack = ours(pw.attacks.substitute, case, eps=eps, norm=norm, seed_images=seeds)
-        compare(f"Substitute, {norm}", case, norm, 30, attack, eps=eps)
+        yield Contest(f"Substitute, {norm}", case, norm, 30, attack, eps=eps)
 
 
 def transfer(case, steps=10):
@@ -206,7 +203,7 @@ def transfer(case, steps=10):
             max_iter=steps,
             verbose=False,
         )
-        compare(
+        yield Contest(
             f"Transfer, {norm}",
             case,
             norm,

@@ -3,7 +3,7 @@
 import foolbox.attacks as fb
 import numpy as np
 from art.attacks import evasion
-from peers import compare
+from peers import Contest
 
 import patchwash as pw
 
@@ -24,7 +24,7 @@ def _rows(name, case, steps, ours, foolbox=None, art=None):
             return art(NORMS[norm], eps).generate(case.images.numpy(), case.labels.numpy())
 
         peers = foolbox and run_foolbox, art and run_art
-        compare(f"{name}, {norm}", case, norm, steps, run_ours, *peers, eps=eps)
+        yield Contest(f"{name}, {norm}", case, norm, steps, run_ours, *peers, eps=eps)
 
 
 def _stepping(attack, **options):
@@ -38,7 +38,7 @@ def _art_options(case):
 
 
 def fgsm(case):
-    _rows(
+    yield from _rows(
         "FGSM",
         case,
         1,
@@ -63,7 +63,7 @@ def _art_pgd(case, steps, share, starts):
 
 def bim(case, steps=10):
     peers = {"linf": fb.LinfBasicIterativeAttack, "l2": fb.L2BasicIterativeAttack}
-    _rows(
+    yield from _rows(
         "BIM",
         case,
         steps,
@@ -74,12 +74,12 @@ def bim(case, steps=10):
 
 
 def least_likely(case):
-    _rows("Least-likely class", case, 10, _stepping(pw.attacks.least_likely))
+    yield from _rows("Least-likely class", case, 10, _stepping(pw.attacks.least_likely))
 
 
 def pgd(case, steps=40):
     peers = {"linf": fb.LinfPGD, "l2": fb.L2PGD}
-    _rows(
+    yield from _rows(
         "PGD",
         case,
         steps,
@@ -110,7 +110,7 @@ def apgd(case):
                 **_art_options(case),
             )
 
-        _rows(name, case, steps, ours, art=art)
+        yield from _rows(name, case, steps, ours, art=art)
 
 
 def _three_targets(*given, steps, **budget):

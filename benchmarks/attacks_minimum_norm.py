@@ -9,7 +9,7 @@ import foolbox.attacks as fb
 import numpy as np
 import torch
 from art.attacks import evasion
-from peers import compare
+from peers import Contest
 
 from patchwash.attacks import box_lbfgs, carlini, deep_fool, fast_minimum_norm, saliency, universal
 
@@ -17,9 +17,9 @@ from patchwash.attacks import box_lbfgs, carlini, deep_fool, fast_minimum_norm, 
 def _row(name, case, norm, steps, ours, foolbox=None, art=None, target=None, **options):
     """`foolbox` and `art` are the peers' attacks, ready to run."""
     model, images, labels = case.model, case.images, case.labels
-    classes = (labels if target is None else target).numpy()
+    classes = (labels if target is None else target).cpu().numpy()
     torch.autograd.grad(x := torch.ones(1, requires_grad=True), x, x.detach())  # loads a library
-    compare(
+    yield Contest(
         name,
         case,
         norm,
@@ -40,7 +40,7 @@ def _art(attack, case, **options):
 
 
 def lbfgs(case):
-    _row("L-BFGS, l2", case, "l2", 100 if case.small else 30, box_lbfgs.lbfgs)
+    yield from _row("L-BFGS, l2", case, "l2", 100 if case.small else 30, box_lbfgs.lbfgs)
 
 
 def deepfool(case):
@@ -48,8 +48,10 @@ def deepfool(case):
     size = len(case.images) if case.small else 1
     art = _art(evasion.DeepFool, case, max_iter=50, epsilon=0.02, batch_size=size)
     ours = deep_fool.deepfool
-    _row("DeepFool, l2", case, "l2", 50, ours, fb.L2DeepFoolAttack(), art)
-    _row("DeepFool, linf", case, "linf", 50, _in_norm(ours, "linf"), fb.LinfDeepFoolAttack())
+    yield from _row("DeepFool, l2", case, "l2", 50, ours, fb.L2DeepFoolAttack(), art)
+    yield from _row(
+        "DeepFool, linf", case, "linf", 50, _in_norm(ours, "linf"), fb.LinfDeepFoolAttack()
+    )
 
 
 def carlini_wagner_l2(case):
@@ -58,7 +60,9 @@ def carlini_wagner_l2(case):
     foolbox = fb.L2CarliniWagnerAttack(rounds, each, rate, initial_const=c)
     settings = {"binary_search_steps": rounds, "max_iter": each // 5, "initial_const": c}
     art = _art(evasion.CarliniL2Method, case, learning_rate=0.1, **settings)
-    _row("Carlini-Wagner, l2", case, "l2", rounds * each, carlini.carlini_wagner, foolbox, art)
+    yield from _row(
+        "Carlini-Wagner, l2", case, "l2", rounds * each, carlini.carlini_wagner, foolbox, art
+    )
 
 
 def carlini_wagner_linf(case):
@@ -69,7 +73,7 @@ def carlini_wagner_linf(case):
         settings = {"max_iter": 10, "learning_rate": 0.001, "initial_const": 1, "largest_const": 2}
     art = _art(evasion.CarliniLInfMethod, case, const_factor=4.0, **settings)
     ours = _in_norm(carlini.carlini_wagner, "linf")
-    _row("Carlini-Wagner, linf", case, "linf", 100 if case.small else 30, ours, art=art)
+    yield from _row("Carlini-Wagner, linf", case, "linf", 100 if case.small else 30, ours, art=art)
 
 
 def carlini_wagner_l0(case):
@@ -79,7 +83,9 @@ def carlini_wagner_l0(case):
     settings = {"binary_search_steps": rounds, "max_iter": each, "initial_const": c}
     art = _art(evasion.CarliniL0Method, case, learning_rate=0.1, **settings)
     steps = rounds * each * (case.images.shape[1] + 1)
-    _row("Carlini-Wagner, l0", case, "l0", steps, _in_norm(carlini.carlini_wagner, "l0"), art=art)
+    yield from _row(
+        "Carlini-Wagner, l0", case, "l0", steps, _in_norm(carlini.carlini_wagner, "l0"), art=art
+    )
 
 
 def jsma(case):
@@ -89,7 +95,7 @@ def jsma(case):
         target = case.model(case.images).topk(2).indices[:, 1]
     theta, values = (0.3, 400) if case.small else (1.0, 300)
     art = _art(evasion.SaliencyMapMethod, case, theta=theta, gamma=values / case.images[0].numel())
-    _row("JSMA, l0, targeted", case, "l0", 100, saliency.jsma, art=art, target=target)
+    yield from _row("JSMA, l0, targeted", case, "l0", 100, saliency.jsma, art=art, target=target)
 
 
 def fmn(case):
@@ -100,7 +106,9 @@ def fmn(case):
         ("l0", fb.L0FMNAttack, 20 if case.small else 100),
     ]:
         ours = _in_norm(fast_minimum_norm.fmn, norm)
-        _row(f"FMN, {norm}", case, norm, steps, ours, peer(steps=steps, max_stepsize=size))
+        yield from _row(
+            f"FMN, {norm}", case, norm, steps, ours, peer(steps=steps, max_stepsize=size)
+        )
 
 
 def universal_perturbation(case):
@@ -125,7 +133,7 @@ def universal_perturbation(case):
 
     # One of ART's visits takes the gradients of ten classes, at least once.
     steps = 10 * passes * half // min(half, 16)
-    compare("Universal, linf", unseen, "linf", steps, run_ours, art=run_art, eps=eps)
+    yield Contest("Universal, linf", unseen, "linf", steps, run_ours, art=run_art, eps=eps)
 
 
 ROWS = [

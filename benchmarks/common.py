@@ -7,6 +7,7 @@ import time
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import patchwash as pw
@@ -89,6 +90,21 @@ def percent(hits, interval=False):
     text = f"{100 * hits.float().mean():.1f}"
     low, high = wilson(int(hits.sum()), len(hits))
     return f"{text} ({100 * low:.0f}-{100 * high:.0f})" if interval else text
+
+
+def telea(pixels, holes):
+    """OpenCV's fill of N x H x W x 3 bytes."""
+    import cv2
+
+    return [cv2.inpaint(x, m, 3, cv2.INPAINT_TELEA) for x, m in zip(pixels, holes, strict=True)]
+
+
+def camera_rays(view, samples=1):
+    """Origins on the near plane and directions, for `samples` along each side of every pixel."""
+    y, x = (np.indices([samples * side for side in view.size]).reshape(2, -1) + 0.5) / samples - 0.5
+    rays = np.stack([x, y, np.ones_like(x)], 1) @ np.linalg.inv(view.intrinsics).T
+    pose = np.array(view.pose)
+    return (rays * view.near - pose[:, 3]) @ pose[:, :3], rays @ pose[:, :3]
 
 
 def median_seconds(functions, rounds):

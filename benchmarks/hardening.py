@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 from common import header, percent, row, run_sections
+from peers import art_epoch
 
 import patchwash as pw
 from patchwash.allocator import keep_freed_memory
@@ -43,9 +44,6 @@ def right(model, images, labels):
 
 def speed():
     """Seconds for an epoch of PGD training, scaled up from a few batches"""
-    from art.defences.trainer import AdversarialTrainerMadryPGD
-    from art.estimators.classification import PyTorchClassifier
-
     images, labels = split(BATCH_SIZE * BATCHES, training=True)
     net = pw.train.new_classifier(DATA).net
 
@@ -58,11 +56,7 @@ def speed():
         pw.train.fit(copy.deepcopy(net), (images, labels), in_full, epochs=1, batch_size=BATCH_SIZE)
 
     def art(steps):
-        model, loss = copy.deepcopy(net), torch.nn.CrossEntropyLoss()
-        optimizer = torch.optim.Adam(model.parameters())
-        wrapped = PyTorchClassifier(model, loss, (1, 28, 28), 10, optimizer, clip_values=(0, 1))
-        trainer = AdversarialTrainerMadryPGD(wrapped, 1, BATCH_SIZE, 0.1, 0.25 / steps, steps)
-        trainer.fit(images.numpy(), torch.eye(10)[labels].numpy())
+        art_epoch(net, images, labels, BATCH_SIZE, steps)
 
     def seconds(train, steps):
         started = time.process_time()

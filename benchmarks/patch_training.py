@@ -1,11 +1,11 @@
 """Universal patch training on ResNet-18, beside ART. Run it on a quiet machine."""
 
-import copy
 import time
 
 import numpy as np
 import torch
 from common import classifier, header, logits, pasted, percent, photos, row, run_sections, top
+from peers import art_patch
 
 import patchwash as pw
 from patchwash.attacks.trained_patch import universal_pose
@@ -31,29 +31,11 @@ def _ours(images, labels, target=TOASTER, **options):
 
 
 def _art(images, steps):
-    from art.attacks.evasion import AdversarialPatchPyTorch
-    from art.estimators.classification import PyTorchClassifier
-
-    model = copy.deepcopy(classifier()).to(memory_format=torch.contiguous_format)
-    estimator = PyTorchClassifier(
-        model, torch.nn.CrossEntropyLoss(), (3, 224, 224), 1000, clip_values=(0, 1)
-    )
-    attack = AdversarialPatchPyTorch(
-        estimator,
-        rotation_max=20,
-        scale_min=SIDE / 224,
-        scale_max=SIDE / 224 + 1e-6,
-        learning_rate=0.1,  # ours; its default of 5 is meant for 0..255
-        max_iter=steps * BATCH // len(images),
-        batch_size=BATCH,
-        patch_shape=(3, SIDE, SIDE),
-        patch_type="square",
-        verbose=False,
-    )
+    train = art_patch(classifier(), images, TOASTER, SIDE, steps, BATCH)
     np.random.seed(0)
     torch.manual_seed(0)
     started = time.perf_counter()
-    patch, _ = attack.generate(images.numpy(), np.full(len(images), TOASTER))
+    patch = train()
     return torch.from_numpy(patch).clamp(0, 1), time.perf_counter() - started
 
 

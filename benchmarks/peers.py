@@ -1,13 +1,19 @@
 """Sets one of our attacks beside Foolbox's and ART's, and judges all of them the same way."""
 
+import copy
 import math
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import foolbox
+import numpy as np
 import torch
+from art.attacks.evasion import AdversarialPatchPyTorch
+from art.defences.trainer import AdversarialTrainerMadryPGD
 from art.estimators.classification import PyTorchClassifier
 from common import row
 
@@ -28,6 +34,42 @@ COLUMNS = (
 )
 
 
+def art_classifier(model, images, optimizer=None):
+    with torch.no_grad():
+        classes = model(images[:1]).shape[1]
+    given = model, torch.nn.CrossEntropyLoss(), images.shape[1:], classes, optimizer
+    return PyTorchClassifier(*given, clip_values=(0, 1), device_type=images.device.type)
+
+
+def art_patch(model, images, target, side, steps, batch_size):
+    """Returns a function that trains a universal patch, which turns by up to 20 degrees."""
+    model = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
+    attack = AdversarialPatchPyTorch(
+        art_classifier(model, images),
+        rotation_max=20,
+        scale_min=side / images.shape[2],
+        scale_max=side / images.shape[2] + 1e-6,
+        learning_rate=0.1,  # ours; its default of 5 is meant for 0..255
+        max_iter=steps * batch_size // len(images),
+        batch_size=batch_size,
+        patch_shape=(3, side, side),
+        patch_type="square",
+        verbose=False,
+    )
+    return lambda: attack.generate(images.numpy(), np.full(len(images), target))[0]
+
+
+def art_epoch(net, images, labels, batch_size, steps=0):
+    """Train a copy for one epoch: plainly, or against PGD of so many steps at 0.1."""
+    model = copy.deepcopy(net).requires_grad_()
+    trainer = art_classifier(model, images, torch.optim.Adam(model.parameters()))
+    data = images.numpy(), torch.eye(trainer.nb_classes)[labels].numpy()
+    if steps:
+        AdversarialTrainerMadryPGD(trainer, 1, batch_size, 0.1, 0.25 / steps, steps).fit(*data)
+    else:
+        trainer.fit(*data, batch_size, 1)
+
+
 @dataclass
 class Case:
     """A model with images that it gets right."""
@@ -37,7 +79,7 @@ class Case:
     images: torch.Tensor
     labels: torch.Tensor
     eps: dict[str, float]  #: for "linf" and "l2"
-    clock: callable = time.perf_counter
+    clock: Callable = time.perf_counter
 
     @property
     def small(self):
@@ -53,10 +95,7 @@ class Case:
 
     @cached_property
     def art(self):
-        classes = self.model(self.images[:1]).shape[1]
-        loss = torch.nn.CrossEntropyLoss()
-        shape = self.images.shape[1:]
-        return PyTorchClassifier(self.model, loss, shape, classes, clip_values=(0, 1))
+        return art_classifier(self.model, self.images)
 
     def warm_up(self):
         """Lazy imports and kernel set-up belong to no attack."""
@@ -85,8 +124,22 @@ class Case:
         return 100 - 100 * float((fooled & (distance <= eps * _ROUNDING)).double().mean()), seconds
 
 
-def compare(name, case, norm, budget, ours, foolbox=None, art=None, eps=None, target=None):
-    """Print a row. `ours(budget)`, `foolbox()` and `art()` return attacked images.
+class Contest(NamedTuple):
+    """`ours(budget)`, `foolbox()` and `art()` return attacked images."""
+
+    name: str
+    case: Case
+    norm: str
+    budget: int
+    ours: Callable
+    foolbox: Callable | None = None
+    art: Callable | None = None
+    eps: float | None = None
+    target: torch.Tensor | None = None
+
+
+def compare(name, case, norm, budget, ours, foolbox, art, eps, target):
+    """Print the row of a `Contest`.
 
     The speed-ups are over the fastest peer: at equal budget, and at the least of a few smaller
     budgets with which we match the strongest peer, to one point of accuracy or 1.02 in distance.

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import trimesh
-from common import header, row, run_sections
+from common import camera_rays, header, row, run_sections
 from trimesh.ray.ray_pyembree import RayMeshIntersector
 
 from patchwash.allocator import keep_freed_memory
@@ -91,7 +91,6 @@ def _agreement(ours, theirs):
 def visibility():
     """Covered pixels that see the same face as Embree's ray (target: 99.9%)"""
     scene, caster = Scene(MESHES, antialias=1), RayMeshIntersector(WHOLE)
-    y, x = np.mgrid[:416, :416].reshape(2, -1)
     header("Camera", "Pixels", "Agreement, %", "Worst view, %")
     for name, distance, near in (
         ("Whole figure", None, 0.03),
@@ -100,11 +99,7 @@ def visibility():
         same = []
         for step in range(8):
             view = replace(scene.orbit(45 * step + 3, 10 * step - 30, distance), near=near)
-            pose = np.array(view.pose)
-            rays = np.stack([x, y, np.ones_like(x)], 1) @ np.linalg.inv(view.intrinsics).T
-            hits = caster.intersects_first(
-                (rays * near - pose[:, 3]) @ pose[:, :3], rays @ pose[:, :3]
-            )
+            hits = caster.intersects_first(*camera_rays(view))
             same.append(_agreement(_faces_seen(scene, view), hits))
         worst, together = min(each.mean() for each in same), np.concatenate(same)
         row(name, len(together), f"{100 * together.mean():.3f}", f"{100 * worst:.3f}")
