@@ -69,7 +69,7 @@ def test_the_model_is_kept_after_an_exception():
 
 
 def test_a_missing_gradient_is_reported():
-    with pytest.raises(GradientError):
+    with pytest.raises(GradientError, match=r"\(for BPDA\)$"):  # no black-box attack makes one
         train(BlueBlind(0.9, gradient=0.0))
 
 

@@ -105,10 +105,10 @@ def shown():
             5,
         ),
         (
-            f"garment --model blue_blind.py:keen {IN_3D} --steps 5 --alpha 9 --test-azimuths 1 "
-            "--poses standing --builds slim",
-            4,
-            2,
+            f"garment --model blue_blind.py:keen {IN_3D} --steps 6 --test-azimuths 1 "
+            "--poses standing --builds slim --alpha 999 --warm-up 0",
+            5,
+            3,
         ),
         (f"eot-3d --model blue_blind.py:channels {IN_3D} --steps 3 --test-views 1", 3, 1),
     ],

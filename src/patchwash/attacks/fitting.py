@@ -43,7 +43,7 @@ _TEST_REPEATS = 2
 
 @dataclass(frozen=True)
 class Fitting:
-    """See docs/3d-attacks.md for each setting."""
+    """`patchwash attack garment --help` explains each setting."""
 
     poses: Names = tuple(pose for pose in POSES if pose not in UNSEEN_POSES)
     builds: Names = BUILDS

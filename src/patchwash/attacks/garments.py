@@ -48,7 +48,7 @@ def garment(
 
     `texture` says what is optimised: a "uv" picture, an "atlas" of faces or "vertex" colours.
     `resolution` is the pattern's width in pixels. With `tile`, it repeats every so many metres.
-    See docs/3d-attacks.md for the other options.
+    See docs/garments.md and `patchwash attack garment --help` for the other options.
     """
     check_choice("texture", texture, TEXTURES)
     check_at_least(1, resolution=resolution)

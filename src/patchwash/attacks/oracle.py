@@ -13,8 +13,9 @@ from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.goals import lead_of
 from patchwash.attacks.victim import Victim
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.models.classifier import logits_of, unsqueezed
+from patchwash.models.classifier import logits_of
 from patchwash.models.isolation import isolated
+from patchwash.models.logits import unsqueezed
 from patchwash.models.onnx_model import load_onnx
 from patchwash.models.search import in_own_precision
 

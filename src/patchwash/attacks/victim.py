@@ -13,10 +13,11 @@ from patchwash.attacks.batch import Batch, pass_size
 from patchwash.attacks.goals import Fool, Outcome
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.models.classifier import Classifier, unsqueezed
+from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
+from patchwash.models.logits import are_probabilities, checked_logits, logits_from
 from patchwash.models.random_state import kept_random_state, reseed
 from patchwash.models.search import Forward, in_own_precision, search_copy
 from patchwash.threats.threat import Attacked
@@ -192,15 +193,8 @@ class Victim:
         return torch.stack(outputs)
 
     def _as_logits(self, output: Tensor, count: int, number: int) -> Tensor:
-        output = unsqueezed(output, count)
-        if output.ndim != 2 or len(output) != count or output.shape[1] < 2:
-            raise PatchwashError(
-                f"the model must return N x classes logits with at least two classes, "
-                f"not {tuple(output.shape)}"
-            )
-        if number in self._gave_logits or not (
-            output.min() >= 0 and ((output.sum(1) - 1).abs() < 0.02).all()
-        ):
+        output = checked_logits(output, count)
+        if number in self._gave_logits or not are_probabilities(output):
             self._gave_logits.add(number)
             return output
         if not self.returns_probabilities:
@@ -209,7 +203,7 @@ class Victim:
                 "the model returns probabilities, not logits: attacking their logarithm",
                 stacklevel=2,
             )
-        return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+        return logits_from(output)
 
 
 def judge_logits(logits: Tensor, images: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

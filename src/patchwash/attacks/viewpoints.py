@@ -26,7 +26,7 @@ _FIXED_PLACES = (
 
 @dataclass(frozen=True)
 class Viewpoints:
-    """See docs/3d-attacks.md for each setting."""
+    """`patchwash attack garment --help` explains each setting."""
 
     views: str = "adaptive"
     alpha: float = _ALPHA

@@ -24,7 +24,7 @@ _GENERATOR_SHARE = 0.6  # of TC-EGA's steps; the rest choose its latent
 
 @dataclass(frozen=True)
 class Search:
-    """See docs/detector-attacks.md for each setting."""
+    """`patchwash attack thys --help` explains each setting."""
 
     steps: int = 300
     warm_up: int = 300

@@ -20,7 +20,7 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Look:
-    """See docs/detector-attacks.md for each setting."""
+    """`patchwash attack thys --help` explains each setting."""
 
     form: str | Path = "pixels"
     picture: Tensor | None = None
