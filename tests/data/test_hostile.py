@@ -213,6 +213,13 @@ def test_bombs_are_refused(clean, monkeypatch):
         assert clean(bytes(data)).error
     assert "40 megapixels" in clean(video(".avi", "rawvideo", (8000, 6000)), "avi").error
 
+    gif, apng, webp = (bytearray(saved(format, 2)) for format in ("GIF", "PNG", "WEBP"))
+    struct.pack_into("<HH", gif, 6, 8000, 6000)
+    struct.pack_into(">II", apng, 16, 8000, 6000)
+    struct.pack_into(">I", apng, 29, zlib.crc32(apng[12:29]))
+    webp[24:30] = (7000).to_bytes(3, "little") * 2
+    assert all("40 megapixels" in clean(bytes(each)).error for each in (gif, apng, webp))
+
     monkeypatch.setattr(files, "MAX_BYTES_HELD", 30_000)
     assert not clean(saved("TIFF", 2)).error and "frames together" in clean(saved("TIFF", 3)).error
 

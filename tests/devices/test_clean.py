@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import threading
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -98,6 +99,24 @@ def test_clean_takes_video(device, cli, tmp_path):
         with av.open(tmp_path / name / "a.mkv") as container:
             results.append([frame.to_ndarray(format="rgb24") for frame in container.decode()])
     assert_alike(*results, scene())
+
+
+def test_stopping_the_threads_ends_a_video_in_mid_run():
+    threads = pytest.importorskip("patchwash.clean.threads")
+    ended = []
+
+    def clean(job, on_progress):
+        try:
+            while job == "endless":
+                on_progress(0.5)
+        finally:
+            ended.append(job)
+        return job
+
+    reports = threads.in_threads(deque(["endless", "short", "waiting"]), clean, 2, print)
+    assert next(reports) == "short"
+    reports.close()
+    assert ended == ["short", "endless"]
 
 
 def test_inspect(device, cli, tmp_path):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ import imagecodecs
 import numpy as np
 import torch
 
-from patchwash import __version__
 from patchwash.clean.cleaner import Cleaner, VideoCleaner
 from patchwash.clean.outputs import failed_write, finished_figures, publishing
 from patchwash.clean.plan import Job
@@ -64,7 +64,7 @@ class FileCleaner:
     def __init__(self, settings: dict[str, Any], device: str = "cpu") -> None:
         self.cleaner, self._turn = Cleaner(**settings), threading.Lock()
         plain = {name: value for name, value in settings.items() if not isinstance(value, Path)}
-        self.key = digest(__version__, self.cleaner, plain)
+        self.key = digest(version("patchwash"), self.cleaner, plain)
         self.cleaner.to(pick_device(device))
 
     def __call__(self, job: Job, on_progress: OnProgress = lambda _: None) -> Report:

@@ -36,7 +36,8 @@ class GeneratorFiller(Filler):
         rough = pyramid_fill(images, holes)
         filled = rough.clone()
         if boxes := list(masked_boxes(holes)):
-            near = (..., *map(_within_reach, zip(*boxes, strict=True)))
+            rows, columns = map(_within_reach, zip(*boxes, strict=True))
+            near = (..., rows, columns)
             self._paint(rough[near], holes[near], filled[near])
         return filled
 

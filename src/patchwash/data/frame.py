@@ -7,6 +7,7 @@ import numpy as np
 from patchwash.errors import PatchwashError
 
 MAX_PIXELS = 120_000_000
+MAX_MOVING_PIXELS = 40_000_000  # 8K fits. Codecs of video and animations hold many frames at once
 TRUNCATED = "the file is truncated"
 _BAND = 128  # rows converted at a time, which bounds the temporaries
 

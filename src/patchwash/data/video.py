@@ -15,13 +15,12 @@ import numpy as np
 from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
-from patchwash.data.frame import Frame, as_stored, check_size
+from patchwash.data.frame import MAX_MOVING_PIXELS, Frame, as_stored, check_size
 from patchwash.data.video_damage import check_whole
 from patchwash.data.video_writer import VideoWriter, display_matrix
 from patchwash.errors import PatchwashError
 
 _DEMUXERS = {"webm": "matroska", "vob": "mpeg"}
-_MAX_PIXELS = 40_000_000  # 8K fits; the codecs hold dozens of frames at once
 # Layouts that interleave their samples, and those that hold the same ones in planes.
 _PLANAR = dict.fromkeys(("nv12", "nv21"), "yuv420p")
 _PLANAR |= dict.fromkeys(("yuyv422", "uyvy422", "yvyu422"), "yuv422p")
@@ -110,7 +109,7 @@ class _Reader:
         self.container, self.stream, self.kind = container, videos[0], kind
         if (decoder := self.stream.cctx) is None:
             raise PatchwashError("there is no decoder for its video")
-        check_size(decoder.width, decoder.height, _MAX_PIXELS)
+        check_size(decoder.width, decoder.height, MAX_MOVING_PIXELS)
         decoder.thread_type = "AUTO"
         self.size, self.position = size, 0
 
@@ -167,7 +166,7 @@ class _Editor:
                 yield decoded, self._stored(decoded, frame, layout)
 
     def _shown(self, decoded: av.VideoFrame) -> tuple[Frame, str]:
-        check_size(decoded.width, decoded.height, _MAX_PIXELS)
+        check_size(decoded.width, decoded.height, MAX_MOVING_PIXELS)
         components = decoded.format.components
         deep, alpha = components[0].bits > 8, any(c.is_alpha for c in components)
         layout = (("rgb24", "rgba"), ("rgb48le", "rgba64le"))[deep][alpha]

@@ -1,6 +1,7 @@
 """A cleaner's locator and filler, joined into one self-contained ONNX model."""
 
 from copy import deepcopy
+from importlib.metadata import version
 
 import onnx
 import onnx_ir as ir
@@ -8,7 +9,6 @@ from onnx_ir.passes import common as passes
 from onnxscript import FLOAT, OnnxFunction, script
 from onnxscript import opset18 as op
 
-from patchwash import __version__
 from patchwash.clean.cleaner import Cleaner
 from patchwash.clean.learned import LearnedLocator
 from patchwash.clean.lgs import LGSLocator
@@ -46,7 +46,7 @@ def to_onnx(cleaner: Cleaner) -> onnx.ModelProto:
     passes.NameFixPass()(model)
     _name_casts(model)
     passes.ClearMetadataAndDocStringPass()(model)  # they hold stack traces, with local paths
-    model.producer_name, model.producer_version = "patchwash", __version__
+    model.producer_name, model.producer_version = "patchwash", version("patchwash")
     model.metadata_props.update(format_version=str(_FORMAT_VERSION), method=cleaner.method)
     return ir.to_proto(model)
 

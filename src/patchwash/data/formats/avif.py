@@ -14,7 +14,7 @@ from PIL.AvifImagePlugin import AvifImageFile
 from patchwash.data.formats import metadata
 from patchwash.data.formats.boxes import check_boxes, find_boxes
 from patchwash.data.formats.picture import Picture, save, to_pillow
-from patchwash.data.frame import Frame, check_size, upright
+from patchwash.data.frame import MAX_MOVING_PIXELS, Frame, check_size, upright
 from patchwash.errors import PatchwashError
 
 _CHROMA = {0: "4:4:4", 2: "4:2:2", 3: "4:2:0", 7: "4:0:0"}
@@ -40,6 +40,7 @@ class Avif(Picture):
         if not self.image.is_animated:
             yield Frame(imagecodecs.avif_decode(self.data), self.orientation, bits=self.bits)
             return
+        check_size(*self.image.size, MAX_MOVING_PIXELS)
         for image in ImageSequence.Iterator(self.image):
             samples = np.array(image)
             self.durations.append(image.info["duration"])

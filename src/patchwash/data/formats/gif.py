@@ -9,7 +9,14 @@ from PIL import GifImagePlugin, ImageSequence
 
 from patchwash.data.formats import metadata
 from patchwash.data.formats.picture import Picture, save, to_pillow
-from patchwash.data.frame import TRUNCATED, Frame, check_size, nearest, rgba_palette
+from patchwash.data.frame import (
+    MAX_MOVING_PIXELS,
+    TRUNCATED,
+    Frame,
+    check_size,
+    nearest,
+    rgba_palette,
+)
 from patchwash.errors import PatchwashError
 
 _KEPT = (b"NETSCAPE2.0", b"ICCRGBG1012", b"XMP DataXMP")
@@ -45,12 +52,12 @@ class Gif(Picture):
             yield Frame(np.array(self.image), palette=rgba_palette(table, alpha))
             return
         for image in ImageSequence.Iterator(self.image):
-            check_size(*image.size)
+            check_size(*image.size, MAX_MOVING_PIXELS)
             self.durations.append(image.info.get("duration", 0))
             # With a palette of its own in each frame, more than 256 colours can be on show.
             packed = np.asarray(image.convert("RGBA")).view("<u4")
-            colours, indices = np.unique(packed, return_inverse=True)
-            indices = indices.astype(np.min_scalar_type(len(colours)))
+            colours = np.unique(packed)  # its own indices would take 30 bytes a pixel
+            indices = np.searchsorted(colours, packed).astype(np.min_scalar_type(len(colours)))
             yield Frame(indices, palette=_unpack(colours))
 
     def encode(self, frames: list[Frame]) -> bytes:

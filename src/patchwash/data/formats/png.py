@@ -10,7 +10,14 @@ import numpy as np
 
 from patchwash.data.formats import metadata
 from patchwash.data.formats.picture import Picture
-from patchwash.data.frame import TRUNCATED, Frame, check_size, pack_rows, rgba_palette
+from patchwash.data.frame import (
+    MAX_MOVING_PIXELS,
+    TRUNCATED,
+    Frame,
+    check_size,
+    pack_rows,
+    rgba_palette,
+)
 from patchwash.errors import PatchwashError
 
 Chunk = tuple[bytes, bytes]
@@ -75,6 +82,7 @@ class Png(Picture):
             _, width, height, left, top, _, _, dispose, blend = _CONTROL.unpack(control)
             if left + width > self.width or top + height > self.height:
                 raise PatchwashError("a frame lies outside the picture")
+            check_size(self.width, self.height, MAX_MOVING_PIXELS)
             part = self._decode(stream, width, height)
             if canvas is None:
                 canvas = np.zeros((self.height, self.width, part.shape[2]), part.dtype)

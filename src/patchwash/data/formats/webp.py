@@ -11,7 +11,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from patchwash.data.formats import metadata
 from patchwash.data.formats.picture import Picture, save, to_pillow
-from patchwash.data.frame import TRUNCATED, Frame, check_size
+from patchwash.data.frame import MAX_MOVING_PIXELS, TRUNCATED, Frame, check_size
 from patchwash.errors import PatchwashError
 
 _BITSTREAM = (b"ALPH", b"VP8 ", b"VP8L")
@@ -41,7 +41,9 @@ class Webp(Picture):
     def frames(self) -> Iterator[Frame]:
         orientation = metadata.read_orientation(self.named.get(b"EXIF"), self.named.get(b"XMP "))
         if self.animation:
-            for image in ImageSequence.Iterator(WebPImageFile(BytesIO(self.data))):
+            animation = WebPImageFile(BytesIO(self.data))
+            check_size(*animation.size, MAX_MOVING_PIXELS)
+            for image in ImageSequence.Iterator(animation):
                 yield Frame(np.array(image), orientation)
         else:  # Pillow would hold four copies of the pixels
             yield Frame(imagecodecs.webp_decode(self.data), orientation)
