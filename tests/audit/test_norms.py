@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 
@@ -88,6 +89,18 @@ def test_examples_from_other_models_count_for_the_worst_case(task):
     assert bare["attacks"]["PGD on twin"]["broken"] == 30
     assert bare["worst_case_accuracy"]["value"] == 0
     assert "white-box beats transfer, noise and search" in failed_checks(bare)
+
+
+def test_examples_from_another_model_are_made_once_for_all_defences(task):
+    model, data = task
+
+    def passes(defenses):
+        twin, seen = copy.deepcopy(model), []
+        twin.register_forward_hook(lambda *_: seen.append(1))
+        pw.run_audit(model, data, defenses, threat="l2", transfer={"twin": twin}, limit=2)
+        return len(seen)
+
+    assert passes({"same": nn.Identity()}) == passes({})
 
 
 def test_what_the_curve_breaks_within_the_budget_counts_for_the_worst_case(task, monkeypatch):

@@ -22,12 +22,13 @@ _THUMBNAIL = 120
 def audit_detector(
     model: nn.Module, request: Request, label: int | str, size: int | None, scale: float | None
 ) -> Report:
-    campaign: Campaign[Any]
     if request.threat == "garment":
-        campaign = garment_campaign(model, request, label, size)
-    else:
-        campaign = patch_campaign(model, request, label, size, scale)
-    bare = campaign.bare
+        return _run(garment_campaign(model, request, label, size))
+    return _run(patch_campaign(model, request, label, size, scale))
+
+
+def _run(campaign: Campaign[Any]) -> Report:
+    request, bare = campaign.request, campaign.bare
     with campaign.session():
         if request.on_prepared:
             request.on_prepared(work_of(campaign))
