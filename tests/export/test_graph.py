@@ -172,8 +172,8 @@ def test_unknown_parts_are_refused(part, own):
 
 
 def test_the_documented_snippet_needs_no_torch(tmp_path):
-    page = Path(__file__).parents[2] / "docs" / "export.md"
-    (snippet,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    page = Path(__file__).parents[2] / "docs" / "deploy.md"
+    snippet, *_ = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     cleaner, model, _ = exported("learned")
     onnx.save(model, tmp_path / "cleaner.onnx")
     images = scenes(1, 60, 90)
