@@ -62,7 +62,12 @@ def as_float(images: Tensor) -> Tensor:
     """Images or decoded pixels in [0, 1], in at least single precision."""
     if images.is_floating_point():
         return images.to(torch.promote_types(images.dtype, torch.float32))
-    return images.float().div_(white_level(images.dtype))
+    return _divided(images.float(), white_level(images.dtype))
+
+
+def _divided(levels: Tensor, white: int) -> Tensor:
+    """In place. Given a plain number, CUDA multiplies by its inverse, and the last bit differs."""
+    return levels.div_(levels.new_full((), white))
 
 
 def choose(mask: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
@@ -81,7 +86,7 @@ def clip(images: Tensor) -> Tensor:
 
 def round_to_8_bits(images: Tensor) -> Tensor:
     """What saving as an 8-bit file and loading again would give."""
-    return (as_float(images).clamp(0, 1) * 255).round().div(255).to(images.dtype)
+    return _divided((as_float(images).clamp(0, 1) * 255).round(), 255).to(images.dtype)
 
 
 def to_grey(images: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from patchwash import Cleaner
 from patchwash.clean.maite import CleanerAugmentation
+from patchwash.images import as_float, round_to_8_bits
 
 METHODS = ["learned", "tvr", "lgs"]
 
@@ -33,6 +34,12 @@ def assert_alike(there, here, original):
     white = 1 if here.dtype.kind == "f" else np.iinfo(here.dtype).max
     assert there.dtype == here.dtype and (here != original).mean() > 0.03
     assert np.abs(there.astype(float) - here).mean() / white < 0.004
+
+
+def test_levels_become_the_same_floats_to_the_last_bit(device):
+    levels = torch.arange(256, dtype=torch.uint8)
+    assert as_float(levels.to(device)).cpu().equal(levels / 255)
+    assert round_to_8_bits((levels / 255).to(device)).cpu().equal(levels / 255)
 
 
 @pytest.mark.parametrize("method", METHODS)
