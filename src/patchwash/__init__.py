@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from patchwash.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from patchwash import attacks, certify, flag, render, train
     from patchwash.audit.run import run_audit
@@ -13,7 +15,6 @@ if TYPE_CHECKING:
     from patchwash.models.load_detector import load_detector
     from patchwash.models.yolo import YoloDetector
 
-__version__ = "0.1.0"
 __all__ = [
     "Cleaner",
     "Guard",

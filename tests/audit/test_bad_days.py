@@ -11,8 +11,8 @@ from torch import nn
 
 import patchwash as pw
 from patchwash.audit import flags
-from patchwash.audit.journal import Journal
 from patchwash.audit.presets import DETECTOR_PRESETS, PRESETS, DetectorPreset, Preset
+from patchwash.data.journal import Journal
 from patchwash.flag.pixels import Blur
 
 from .toy_detector import Toy, scenes
@@ -52,7 +52,7 @@ def test_a_damaged_piece_of_the_journal_is_computed_again(tmp_path, kind):
     piece = truth if kind == "value" else {"ranks": torch.tensor(truth["ranks"])}
     recall = getattr(Journal(tmp_path), kind)
     recall("key", lambda: piece)
-    (path,) = tmp_path.glob("*/*")
+    (path,) = tmp_path.iterdir()
     for damaged in mutations(path.read_bytes()):
         path.write_bytes(damaged)
         assert {name: list(each) for name, each in recall("key", lambda: piece).items()} == truth
@@ -76,7 +76,7 @@ def test_a_full_disk_keeps_the_old_report_and_the_work(task, tmp_path, monkeypat
     with pytest.raises(OSError, match=victim):
         pw.run_audit(*task, threat="l2", output=tmp_path)
     assert {p.name: p.read_text() for p in tmp_path.iterdir() if p.is_file()} == old
-    assert list(tmp_path.glob(".patchwash-progress/*.json"))
+    assert list(tmp_path.glob(".patchwash-progress/*.safetensors"))
 
 
 def test_any_name_stays_text_in_the_page_and_its_legends(tmp_path):

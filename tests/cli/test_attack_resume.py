@@ -126,8 +126,7 @@ def test_a_stopped_training_resumes_to_the_same_files(attack, stop, monkeypatch,
     assert contents("out") == contents("whole")
 
 
-def test_finished_images_are_kept_unless_they_changed(attack, stop, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_SAVES", 1000)  # Ctrl-C saves them
+def test_finished_images_are_kept_unless_they_changed(attack, stop):
     chunks = stop(files, "_attack_chunk", 3)
     assert attack(LAVAN).status == 130 and not shown()
     assert "other settings" in attack(f"{LAVAN} --seed 1").err
@@ -167,7 +166,7 @@ def test_a_damaged_checkpoint_is_worked_out_again(attack, stop):
     stop(Descent, "_assess", 5)
     assert attack(UNIVERSAL, "stopped").status == 130 and attack(UNIVERSAL, "whole").status == 0
     (path,) = Path("stopped").rglob("*.safetensors")
-    assert load_tensors(path, "an attack's checkpoint")[1]["value"] == 4
+    assert load_tensors(path, "a piece of a stopped run")[1]["value"] == 4
     whole, rng = path.read_bytes(), random.Random(0)
     damaged = [b"", whole[:99], whole.replace(b'value\\": 4', b'value\\": 5')]
     for place in (*rng.sample(range(900), 4), *rng.sample(range(len(whole)), 2)):

@@ -16,10 +16,10 @@ import pytest
 import torch
 from PIL import Image
 
-from patchwash.audit.journal import Journal
 from patchwash.audit.presets import DETECTOR_PRESETS, GARMENT_PRESETS, PRESETS
 from patchwash.cluster.connect import connected
 from patchwash.cluster.crew import Brief, crew_at
+from patchwash.data.journal import Journal
 from patchwash.errors import PatchwashError
 from patchwash.images import to_picture
 

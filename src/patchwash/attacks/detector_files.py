@@ -90,14 +90,14 @@ def _save_pattern(run: Run, trained: Trained, export_size: int | Size | None) ->
 def _boxes(run: Run, victim: DetectorVictim, photos: BoxedImages) -> list[Tensor]:
     if photos.labelled:
         labelled = photos.objects(victim.detectors[0].class_names)
-        return [each.boxes[(each.labels == victim.labels[0]) & ~each.crowd] for each in labelled]
+        return [each.of(victim.labels[0]) for each in labelled]
 
     def counted() -> Iterator[Tensor]:
         for number in range(len(photos)):
             run.on_progress(number, len(photos), "Finding objects")
             yield photos.images[number]
 
-    kept = run.checkpoint.value(
+    kept = run.journal.value(
         "boxes", lambda: [each.tolist() for each in own_boxes(victim, counted())]
     )
     return [torch.tensor(each).view(-1, 4) for each in kept]

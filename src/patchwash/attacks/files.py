@@ -38,7 +38,7 @@ def attack_files(attack: Attack, run: Run, data: LabelledImages, keep_patches: b
             saved = (run.output / "images" / row["file"] for row in kept["rows"])
             return kept["key"] == key and all(path.exists() for path in saved)
 
-        return run.checkpoint.value(f"images-{numbers[0]}", compute, valid)["rows"]
+        return run.journal.value(f"images-{numbers[0]}", compute, valid)["rows"]
 
     rows: list[Row] = []
     for first in range(0, len(data), size):

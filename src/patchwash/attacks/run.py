@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchwash.attacks.checkpoint import Checkpoint
 from patchwash.attacks.victim import Victim
 from patchwash.data.atomic import atomic_path, write_atomically
+from patchwash.data.digest import digest
+from patchwash.data.journal import Journal
 from patchwash.data.patch_file import save_patch, save_printable
 from patchwash.images import to_picture
 
@@ -25,7 +26,7 @@ class Run:
     victim: Victim
     device: torch.device
     output: Path  #: where the files wait until the run is finished
-    checkpoint: Checkpoint
+    journal: Journal
     recipe: dict[str, Any]  #: stored with the results
     print_size: float | None
     on_progress: Callable[[float, float, str], None]
@@ -40,7 +41,7 @@ class Run:
             self.on_progress(step, steps, "Training" if step < steps else "Measuring")
 
         self.on_progress(0, steps, before)
-        with self.checkpoint.keeping_descents(*trained_on):
+        with self.journal.training(digest(*trained_on)):
             yield on_step
 
     def save_image(self, number: int, image: Tensor) -> None:
@@ -67,7 +68,6 @@ class Run:
 
     def save_results(self, results: dict[str, Any]) -> dict[str, Any]:
         """The last file. Returns all that it holds."""
-        self.checkpoint.save()
         whole = {"format_version": FORMAT_VERSION, "recipe": self.recipe, **results}
         write_atomically(self.output / "results.json", json.dumps(whole, indent=1).encode())
         return whole

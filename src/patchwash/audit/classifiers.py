@@ -108,7 +108,7 @@ def audit_classifier(
         campaign.offer_parts(everything)
         campaign.run(everything)
     report = Report(summarise(settings, everything, studies, images, class_names_of(model)))
-    return journal.conclude(report)
+    return request.conclude(report)
 
 
 def _within_classes(patch: StoredPatch, classes: int) -> StoredPatch:

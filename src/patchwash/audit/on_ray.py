@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from patchwash import __version__
 from patchwash.audit.parts import Work
 from patchwash.audit.report import Report
 from patchwash.audit.request import Progress
@@ -15,6 +14,7 @@ from patchwash.cluster.connect import LOCAL
 from patchwash.cluster.crew import LOST, Brief, count_cores, crew_at
 from patchwash.errors import PatchwashError
 from patchwash.models.hardware import pick_device
+from patchwash.version import __version__
 
 #: Loads the models onto a device, and returns `run_audit` with its arguments filled in.
 Loader = Callable[[torch.device], Callable[..., Report]]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from patchwash.audit.journal import Journal
+from patchwash.data.journal import Journal
 
 #: A label, and parts that need nothing from each other.
 Stage = tuple[str, list[Any]]

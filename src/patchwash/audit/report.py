@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from patchwash import __version__
 from patchwash.data.atomic import atomic_path, remove_partials, write_atomically
 from patchwash.errors import PatchwashError
+from patchwash.version import __version__
 
 Json = dict[str, Any]
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from patchwash.audit.defenses import Defenses
-from patchwash.audit.journal import Journal
 from patchwash.audit.parts import OnPrepared
-from patchwash.audit.report import Json
+from patchwash.audit.report import Json, Report
+from patchwash.data.journal import Journal
 
 Progress = Callable[[float, float, str], None]
 
@@ -39,3 +39,10 @@ class Request:
             "seed": self.seed,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         }
+
+    def conclude(self, report: Report) -> Report:
+        """Save the report in the output folder, if there is one, and only then drop the pieces."""
+        if self.journal.folder:
+            report.save(self.journal.folder.parent)
+            self.journal.discard()
+        return report

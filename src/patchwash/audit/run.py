@@ -8,12 +8,12 @@ from torch import nn
 
 from patchwash.audit.classifiers import audit_classifier
 from patchwash.audit.defenses import Defenses
-from patchwash.audit.journal import Journal
 from patchwash.audit.parts import OnPrepared
 from patchwash.audit.presets import PRESETS
 from patchwash.audit.report import Report
 from patchwash.audit.request import Progress, Request
 from patchwash.audit.studies import Extras
+from patchwash.data.journal import Journal
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.models.detector import library_of
 from patchwash.models.fit import Data
@@ -51,7 +51,7 @@ def run_audit(
 
     It runs on the model's device. What is given by name or as a file is loaded there, and modules
     must be there already. With `output`, the report is saved in that folder, and a stopped run
-    resumes from there. See docs/audit.md and docs/detector-audit.md for the settings.
+    resumes from there. See docs/audit.md and docs/audit-detectors.md for the settings.
     """
     preset, threat = preset.lower(), threat.lower()
     threat = {"patches": "patch", "garments": "garment"}.get(threat, threat)
@@ -67,7 +67,7 @@ def run_audit(
         Path(patches).expanduser() if patches else None,
         limit,
         seed,
-        Journal(Path(output).expanduser() if output else None),
+        Journal(Path(output).expanduser() / ".patchwash-progress" if output else None),
         on_progress or (lambda *_: None),
         on_prepared,
     )

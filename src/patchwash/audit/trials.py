@@ -10,11 +10,11 @@ import torch
 from patchwash.attacks.batch import Batch
 from patchwash.attacks.victim import Victim
 from patchwash.audit.defenses import Defense
-from patchwash.audit.journal import Journal
 from patchwash.audit.records import Record, illustrate, measure
 from patchwash.audit.suite import Attack, Attempt, Family
 from patchwash.clean.cleaner import Cleaner
 from patchwash.data.digest import digest, seed_from
+from patchwash.data.journal import Journal
 
 _ILLUSTRATED = 2
 

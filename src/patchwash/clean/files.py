@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,14 @@ import torch
 from patchwash.clean.cleaner import Cleaner, VideoCleaner
 from patchwash.clean.outputs import failed_write, finished_figures, publishing
 from patchwash.clean.plan import Job
-from patchwash.clean.receipts import hash_of
 from patchwash.clean.regions import Finding
-from patchwash.data.digest import digest
+from patchwash.data.digest import digest, hash_of
 from patchwash.data.frame import Frame
 from patchwash.data.kinds import VIDEOS
 from patchwash.data.pictures import describe_failure, open_picture
 from patchwash.errors import PatchwashError, is_disk_full
 from patchwash.models.hardware import device_of, pick_device
+from patchwash.version import __version__
 
 MAX_REGIONS = 10_000  # a long video would list millions
 MAX_BYTES_HELD = 2_000_000_000  # a picture's frames and masks are held together
@@ -64,7 +63,7 @@ class FileCleaner:
     def __init__(self, settings: dict[str, Any], device: str = "cpu") -> None:
         self.cleaner, self._turn = Cleaner(**settings), threading.Lock()
         plain = {name: value for name, value in settings.items() if not isinstance(value, Path)}
-        self.key = digest(version("patchwash"), self.cleaner, plain)
+        self.key = digest(__version__, self.cleaner, plain)
         self.cleaner.to(pick_device(device))
 
     def __call__(self, job: Job, on_progress: OnProgress = lambda _: None) -> Report:

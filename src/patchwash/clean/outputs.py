@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from patchwash.clean.plan import Job, in_the_way
-from patchwash.clean.receipts import hash_of, read_receipt, receipt_path, write_receipt
+from patchwash.clean.receipts import read_receipt, receipt_path, write_receipt
 from patchwash.data.atomic import atomic_path
+from patchwash.data.digest import hash_of
 from patchwash.errors import PatchwashError
 
 

@@ -19,11 +19,6 @@ def receipt_path(output: Path) -> Path:
     return output.with_name(f"{hidden_stem(output)}.receipt")
 
 
-def hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def write_receipt(output: Path, key: str, hashes: list[str], figures: dict[str, Any]) -> None:
     receipt = {"format_version": FORMAT_VERSION, "hashes": hashes, "figures": figures}
     path = receipt_path(output)

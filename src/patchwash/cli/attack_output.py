@@ -4,18 +4,18 @@ A run works in a hidden folder inside it, from which it resumes. Its files repla
 only once all are written, so the folder holds finished results exactly when it has results.json.
 """
 
-import hashlib
 import re
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from patchwash import __version__
 from patchwash.cli.console import print_note, progress_bar
 from patchwash.cli.options import check_writable
 from patchwash.errors import PatchwashError
+from patchwash.version import __version__
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 #: What the attacks in 3D write besides. Users name their own files so too.
 IN_3D = ("texture.png", "texture-[0-9]*.png", "panels.pdf", "mesh.*", "mesh-[0-9]*.*")
 _RESULTS, _UNFINISHED, _FILES = "results.json", ".patchwash-attack", "files"
+_SECONDS_WORTH_KEEPING = 10
 
 
 class Destination:
@@ -49,13 +50,13 @@ class Destination:
         print_size: float | None = None,
     ) -> Iterator["Run"]:
         """`depends_on` is whatever decides the result, besides the recipe, models and inputs."""
-        from patchwash.attacks.checkpoint import Checkpoint
         from patchwash.attacks.run import Run
-        from patchwash.data.digest import digest
+        from patchwash.data.digest import digest, hash_of
+        from patchwash.data.journal import Journal
 
         # An ONNX file's weights and a user's code are no part of a module's state.
         named = (Path(name.rpartition(":")[0] or name) for name in recipe["models"])
-        files = [_fingerprint(path) for path in (*self.inputs, *named) if path.is_file()]
+        files = [hash_of(path) for path in (*self.inputs, *named) if path.is_file()]
         settings = __version__, sorted(recipe.items()), print_size, files
         own = self._unfinished / digest(settings, *victim.given, victim.defense, *depends_on)
         stopped = {path.parent for path in self._unfinished.glob("*/*.safetensors")}
@@ -66,16 +67,15 @@ class Destination:
                 f"{self.folder} holds a stopped run with other settings, models or data: "
                 "repeat its command, or pass --overwrite to start afresh"
             )
-        checkpoint = Checkpoint(own)
+        journal, started = Journal(own), time.monotonic()
         try:
             with progress_bar("Preparing") as update:
-                yield Run(victim, device, own / _FILES, checkpoint, recipe, print_size, update)
-        except KeyboardInterrupt:
-            checkpoint.save()
-            raise
+                yield Run(victim, device, own / _FILES, journal, recipe, print_size, update)
         except Exception:
-            if not any(own.glob("*.safetensors")):  # nothing to resume from: give the room back
-                shutil.rmtree(own, ignore_errors=True)
+            # A quick refusal must not stand in the way of the corrected command.
+            brief = own not in stopped and time.monotonic() - started < _SECONDS_WORTH_KEEPING
+            if brief or not any(own.glob("*.safetensors")):
+                journal.discard()
             raise
         self._publish(own / _FILES)
 
@@ -122,8 +122,3 @@ def _visible(folder: Path, pattern: str) -> list[Path]:
 def _made_in_3d(results: Path) -> bool:
     """Of all results, only those list their views."""
     return results.is_file() and b'\n "views": [' in results.read_bytes()
-
-
-def _fingerprint(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

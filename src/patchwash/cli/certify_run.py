@@ -1,7 +1,6 @@
 """What the `certify` commands share: a row for each image, the accuracies, and the JSON file."""
 
 import json
-import shutil
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import typer
 
 from patchwash.cli import options
 from patchwash.cli.console import format_share, progress_bar
-from patchwash.data.atomic import write_atomically
+from patchwash.data.atomic import hidden_stem, write_atomically
 
 if TYPE_CHECKING:
     from torch import Size, Tensor
@@ -45,12 +44,12 @@ class Run:
     ) -> None:
         if output:
             options.check_output(output, overwrite)
-        from patchwash.data.digest import digest
+        from patchwash.data.journal import Journal
         from patchwash.models.hardware import pick_device
         from patchwash.models.load import load_classifier
 
         self._model, self._data, self._limit, self._output = model, data, limit, output
-        self._progress = output and output.with_name(f".patchwash-{digest(output.name)}")
+        self._journal = Journal(output and output.with_name(f"{hidden_stem(output)}.progress"))
         self.device = pick_device(device)
         self.classifier = load_classifier(model).to(self.device)
         self.rows: list[dict[str, Any]] = []
@@ -74,11 +73,9 @@ class Run:
     def certify(self, run: Columns, batch_size: int, **settings: Any) -> None:
         """`settings` go into the file. Only a run with the same ones reuses finished batches."""
         from patchwash.attacks.batch import read_batch
-        from patchwash.audit.journal import Journal
         from patchwash.data.digest import digest
 
         dataset, self._settings = self._dataset, settings
-        journal = Journal(self._progress)
         # The model's code may have been edited while its weights stayed.
         behaviour = self.logits(dataset.stack(range(len(dataset))[:_PROBES]))
         key = digest(settings, self.device.type, self.classifier, behaviour)
@@ -87,7 +84,7 @@ class Run:
                 positions = range(len(dataset))[first : first + batch_size]
                 batch = read_batch(dataset, positions, self.device)
                 piece = digest(key, first, batch.images.shape, batch.images, batch.labels)
-                rows = journal.value(piece, partial(_rows, run, batch.images, batch.labels))
+                rows = self._journal.value(piece, partial(_rows, run, batch.images, batch.labels))
                 for position, row in zip(positions, rows, strict=True):
                     self.rows.append({"name": dataset.names[position], **row})
                 update(len(self.rows))
@@ -128,7 +125,7 @@ class Run:
             print(format_share(f"{name} accuracy", figure))
         for point in findings.get("curve", ()):
             print(format_share(f"certified at {point['radius']:.3g}", point["accuracy"]))
-        if self._output and self._progress:
+        if self._output:
             report = {
                 "format_version": _FORMAT_VERSION,
                 "model": self._model,
@@ -140,7 +137,7 @@ class Run:
                 "images": rows,
             }
             write_atomically(self._output, json.dumps(report, indent=2).encode())
-            shutil.rmtree(self._progress, ignore_errors=True)
+            self._journal.discard()
 
 
 def _rows(run: Columns, images: "Tensor", labels: "Tensor") -> list[dict[str, Any]]:

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from patchwash import __version__
 from patchwash.allocator import keep_freed_memory
 from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, render, train
 from patchwash.cli.attack_routes import ROUTES
@@ -16,6 +15,7 @@ from patchwash.cli.attack_table import method_name
 from patchwash.cli.console import print_error, print_note
 from patchwash.cli.failures import failure_of
 from patchwash.cli.pattern_options import with_options
+from patchwash.version import __version__
 
 _new_app = partial(
     typer.Typer,

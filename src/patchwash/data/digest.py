@@ -1,6 +1,7 @@
 """Fingerprints, by which a resumed run knows that it is the same run."""
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,3 +30,8 @@ def digest(*parts: Any) -> str:
 
 def seed_from(*parts: Any) -> int:
     return int(digest(*parts)[:7], 16)
+
+
+def hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,6 @@
 """A cleaner's locator and filler, joined into one self-contained ONNX model."""
 
 from copy import deepcopy
-from importlib.metadata import version
 
 import onnx
 import onnx_ir as ir
@@ -20,6 +19,7 @@ from patchwash.export.learned import learned_mask
 from patchwash.export.lgs import lgs_mask
 from patchwash.export.tracer import Tracer
 from patchwash.export.tvr import tvr_mask
+from patchwash.version import __version__
 
 _FORMAT_VERSION = 1
 
@@ -46,7 +46,7 @@ def to_onnx(cleaner: Cleaner) -> onnx.ModelProto:
     passes.NameFixPass()(model)
     _name_casts(model)
     passes.ClearMetadataAndDocStringPass()(model)  # they hold stack traces, with local paths
-    model.producer_name, model.producer_version = "patchwash", version("patchwash")
+    model.producer_name, model.producer_version = "patchwash", __version__
     model.metadata_props.update(format_version=str(_FORMAT_VERSION), method=cleaner.method)
     return ir.to_proto(model)
 

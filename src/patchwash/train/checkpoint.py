@@ -39,8 +39,6 @@ def stored_state(output: Path, recipe: dict[str, Any]) -> tuple[dict[str, Tensor
         tensors, info = load_tensors(path, _KIND)
     except PatchwashError as error:
         raise PatchwashError(f"{error}; or {_AFRESH}") from error
-    if not isinstance(info, dict) or info.pop("checksum", None) != _checksum(tensors, info):
-        raise PatchwashError(f"{path} is damaged: {_AFRESH}")
     recipe = json.loads(json.dumps(recipe))  # as it would be stored
     if changed := [key for key in recipe if info["recipe"].get(key) != recipe[key]]:
         raise PatchwashError(
@@ -48,12 +46,6 @@ def stored_state(output: Path, recipe: dict[str, Any]) -> tuple[dict[str, Tensor
             f"repeat that run's command, or {_AFRESH}"
         )
     return tensors, info["step"]
-
-
-def _checksum(tensors: dict[str, Tensor], info: dict[str, Any]) -> str:
-    names = sorted(tensors)
-    layout = [(name, list(tensors[name].shape), tensors[name].dtype) for name in names]
-    return digest(json.dumps(info), layout, *(tensors[name] for name in names))
 
 
 class Checkpoint:
@@ -129,9 +121,8 @@ class Checkpoint:
                 tensors |= {f"{number}/{index}/{name}": value for name, value in state.items()}
         # Copies, since safetensors refuses tied weights.
         tensors = {name: value.to("cpu", copy=True) for name, value in tensors.items()}
-        info = {"step": step, "recipe": self.recipe}
         try:
-            save_tensors(self.path, _KIND, tensors, info | {"checksum": _checksum(tensors, info)})
+            save_tensors(self.path, _KIND, tensors, {"step": step, "recipe": self.recipe})
         except OSError as error:
             raise _NotSaved(_cannot_write(self.path, error)) from error
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from patchwash.attacks.detector_patches import LOW_SCORE
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.audit.defenses import NO_DEFENSE, check_numbers, defense_by_name, defense_modules
-from patchwash.audit.journal import Journal
 from patchwash.audit.report import Json
 from patchwash.audit.request import Request
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.data.digest import digest, seed_from
+from patchwash.data.journal import Journal
 from patchwash.models.detection_metrics import select
 from patchwash.models.detector import Detections, Detector
 from patchwash.models.hardware import device_of

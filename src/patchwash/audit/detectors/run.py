@@ -55,4 +55,4 @@ def _run(campaign: Campaign[Any]) -> Report:
         },
         images={"names": campaign.names},
     )
-    return bare.journal.conclude(report)
+    return request.conclude(report)
