@@ -5,7 +5,7 @@ import importlib
 import time
 
 import torch
-from common import MODELS, header, photos
+from common import FASHION_MNIST, MODELS, header, photos
 from peers import COLUMNS, Case, compare
 
 import patchwash as pw
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     parser.add_argument("--family", choices=FAMILIES, action="append")
     parser.add_argument("--attack", action="append", help="only the rows of this function")
     parser.add_argument("--small", help="a Fashion-MNIST model from `patchwash train adversarial`")
-    parser.add_argument("--small-data", default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--small-data", default=FASHION_MNIST)
     parser.add_argument("--small-images", type=int, default=200)
     parser.add_argument("--photos", type=int, default=16)
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")

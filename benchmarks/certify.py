@@ -6,12 +6,11 @@ Brute force costs the same on every image, so it is timed on a sample at its bes
 """
 
 import argparse
-import os
 import time
 from itertools import combinations_with_replacement
-from pathlib import Path
 
 import torch
+from common import MODELS, data
 from torch.utils.data import DataLoader
 
 import patchwash as pw
@@ -31,14 +30,12 @@ def brute_force(model, image, pairs, batch_size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="timm/resnet18.tv_in1k")
+    parser.add_argument("--model", default=MODELS["ResNet-18"])
     parser.add_argument("--photos", default="photos-eval", help="a folder under PATCHWASH_DATA")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--verify", type=int, default=0, help="images to brute-force in full")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     args = parser.parse_args()
-    if "PATCHWASH_DATA" not in os.environ:
-        parser.error("set PATCHWASH_DATA to the evaluation data's folder")
     clock = time.process_time if args.cpu_time else time.perf_counter
 
     def timed(function, *arguments):
@@ -46,8 +43,8 @@ def main():
         return function(*arguments), clock() - start
 
     model = pw.load_classifier(args.model)
-    data = load_data_for(model, Path(os.environ["PATCHWASH_DATA"], args.photos), args.limit)
-    images, labels = next(iter(DataLoader(data, len(data))))
+    photos = load_data_for(model, data(args.photos), args.limit)
+    images, labels = next(iter(DataLoader(photos, len(photos))))
 
     brute_force(model, images[0], PAIRS[:8], 8)  # warm up
     costs = {n: timed(brute_force, model, images[0], PAIRS[:SAMPLE], n)[1] for n in (4, 8, 32)}
@@ -69,8 +66,10 @@ def main():
     for index in range(min(args.verify, len(images))):
         expected = (brute_force(model, images[index], PAIRS, best) == labels[index]).all()
         if expected != result.certified[index]:
-            raise SystemExit(f"{data.names[index]}: brute force says certified is {bool(expected)}")
-        print(f"{data.names[index]}: brute force agrees that certified is {bool(expected)}")
+            raise SystemExit(
+                f"{photos.names[index]}: brute force says certified is {bool(expected)}"
+            )
+        print(f"{photos.names[index]}: brute force agrees that certified is {bool(expected)}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ Every picture gets a patch, since a file with nothing found is only copied.
 import argparse
 import itertools
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -22,9 +21,9 @@ import imagecodecs
 import numpy as np
 import pillow_heif
 import tifffile
+from common import data, with_grain
 from PIL import Image
 
-DATA = Path(os.environ["PATCHWASH_DATA"])
 # The command itself, which reports its time from the end of its imports. Its peak memory is
 # Linux's own figure: that of getrusage would include this script's.
 COMMAND = """
@@ -57,20 +56,17 @@ def clean(source: Path, method: str) -> Cost:
 
 def with_patch(image: Image.Image) -> Image.Image:
     side = min(image.size) // 5
-    patch = Image.open(min((DATA / "patches/imagenet-patch").glob("*.png"))).convert("RGB")
+    patch = Image.open(min(data("patches/imagenet-patch").glob("*.png"))).convert("RGB")
     image.paste(patch.resize((side, side), Image.Resampling.NEAREST), (side, side))
     return image
 
 
 def photos() -> list[Path]:
-    return sorted(p for p in (DATA / "photos-eval").iterdir() if p.suffix != ".csv")
+    return sorted(p for p in data("photos-eval").iterdir() if p.suffix != ".csv")
 
 
 def large_photo(path: Path, size: tuple[int, int]) -> Image.Image:
-    """Enlarged, with a sensor's noise: a smooth picture would be unduly quick to code."""
-    pixels = np.array(with_patch(Image.open(path).convert("RGB").resize(size))).clip(0, 247)
-    pixels += np.random.default_rng(0).integers(0, 8, (*pixels.shape[:2], 1), np.uint8)
-    return Image.fromarray(pixels)
+    return with_grain(with_patch(Image.open(path).convert("RGB").resize(size)))
 
 
 def compare(label: str, folder: Path, method: str) -> None:
@@ -133,7 +129,7 @@ def memory(folder: Path, method: str) -> None:
 
 def video(folder: Path, method: str, count: int = 240) -> None:
     path = folder / "720p.mp4"
-    with av.open(DATA / "video/people.mp4") as source, av.open(path, "w") as target:
+    with av.open(data("video/people.mp4")) as source, av.open(path, "w") as target:
         stream = target.add_stream("libx264", 30, {"preset": "veryfast"}, width=1280, height=720)
         for frame in itertools.islice(source.decode(video=0), count):
             image = with_patch(frame.to_image(width=1280, height=720))

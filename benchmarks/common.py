@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 import patchwash as pw
 from patchwash.attacks.batch import read_batch
@@ -24,6 +25,8 @@ MODELS = {
     "Inception v3": "timm/inception_v3.tv_in1k",
     "ViT-B/16": "google/vit-base-patch16-224",
 }
+FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+DETECTOR = os.environ.get("DETECTOR", "small.safetensors")  #: from `patchwash train detector`
 #: A bilinear paste comes with it.
 CAMERA = pw.attacks.Camera(contrast=0, brightness=0, blur=(0.7, 0.7), noise=0, jpeg=(75, 75))
 
@@ -90,6 +93,13 @@ def percent(hits, interval=False):
     text = f"{100 * hits.float().mean():.1f}"
     low, high = wilson(int(hits.sum()), len(hits))
     return f"{text} ({100 * low:.0f}-{100 * high:.0f})" if interval else text
+
+
+def with_grain(image):
+    """A sensor's noise: an enlarged picture would be unduly quick to code."""
+    pixels = np.array(image).clip(0, 247)
+    pixels += np.random.default_rng(0).integers(0, 8, (*pixels.shape[:2], 1), np.uint8)
+    return Image.fromarray(pixels)
 
 
 def telea(pixels, holes):

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from common import data, header, patches, percent, row, run_sections
+from common import DETECTOR, data, header, patches, percent, row, run_sections
 
 import patchwash as pw
 from patchwash.allocator import keep_freed_memory
@@ -23,7 +23,7 @@ from patchwash.models.detection_metrics import score_detections
 from patchwash.threats.on_boxes import OnBoxes
 from patchwash.threats.printed import Printed
 
-DETR, SMALL = "facebook/detr-resnet-50", os.environ.get("DETECTOR", "small.safetensors")
+DETR, SMALL = "facebook/detr-resnet-50", DETECTOR
 OUT, SIZE = Path(os.environ.get("OUT", "detector-patches")), 256
 EQUAL_BUDGET = {"steps": 300, "batch_size": 4, "warm_up": 50, "scale": 0.45}
 PUBLISHED_AP = {"tca": 0.66, "ega": 0.47, "tc-ega": 0.36}  # on YOLOv2

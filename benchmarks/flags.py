@@ -1,10 +1,9 @@
 """Flags on Fashion-MNIST at L-infinity 0.1, as the quick audit measures them."""
 
-import os
 import time
 
 import torch
-from common import header, row
+from common import FASHION_MNIST, header, row
 
 import patchwash as pw
 from patchwash.allocator import keep_freed_memory
@@ -14,7 +13,6 @@ from patchwash.audit.presets import PRESETS
 from patchwash.flag.files import KINDS
 from patchwash.models.fit import load_data_for
 
-DATA = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 EPS, IMAGES = 0.1, 300
 
 
@@ -24,8 +22,11 @@ def percent(share):
 
 def main():
     """A plain small-cnn and the flags learn from the training split, and meet the test split."""
-    pw.train.fit(model := pw.train.new_classifier(DATA), DATA, epochs=2)
-    training, test = load_data_for(model, DATA, training=True), load_data_for(model, DATA)
+    pw.train.fit(model := pw.train.new_classifier(FASHION_MNIST), FASHION_MNIST, epochs=2)
+    training, test = (
+        load_data_for(model, FASHION_MNIST, training=True),
+        load_data_for(model, FASHION_MNIST),
+    )
     device, everything = torch.device("cpu"), test.stack(range(len(test)))
     campaign = NormCampaign(
         test, IMAGES, device, PRESETS["quick"], 0, True, lambda *_: None, "linf", EPS

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from common import classifier, data, header, percent, row, run_sections
+from common import DETECTOR, classifier, data, header, percent, row, run_sections
 from torchvision.utils import save_image
 
 import patchwash as pw
@@ -32,7 +32,7 @@ ROUGH = {"warp": ClothWarp(0.05), "camera": Camera()}
 
 @cache
 def detector():
-    return pw.load_detector(os.environ.get("DETECTOR", "small.safetensors"), size=SIDE)
+    return pw.load_detector(DETECTOR, size=SIDE)
 
 
 @cache

@@ -1,39 +1,37 @@
 """Hardening on Fashion-MNIST. Times are CPU times, so run it with OMP_NUM_THREADS=1."""
 
 import copy
-import os
 import statistics
 import time
 from functools import cache
 
 import torch
-from common import header, percent, row, run_sections
+from common import FASHION_MNIST, header, percent, row, run_sections
 from peers import art_epoch
 
 import patchwash as pw
 from patchwash.allocator import keep_freed_memory
 from patchwash.models.fit import load_data_for
 
-DATA = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 BATCH_SIZE, BATCHES, ROUNDS = 128, 12, 2
 PATCH_SIZE, IMAGES = 5, 300
 
 
 @cache
 def split(limit, training=False):
-    model = pw.train.new_classifier(DATA)
-    data = load_data_for(model, DATA, limit, check_accuracy=False, training=training)
+    model = pw.train.new_classifier(FASHION_MNIST)
+    data = load_data_for(model, FASHION_MNIST, limit, check_accuracy=False, training=training)
     return data.stack(range(limit)), torch.tensor(data.labels)
 
 
 @cache
 def plain():
-    pw.train.fit(model := pw.train.new_classifier(DATA), DATA, epochs=2)
+    pw.train.fit(model := pw.train.new_classifier(FASHION_MNIST), FASHION_MNIST, epochs=2)
     return model
 
 
 def tuned(loss):
-    pw.train.fit(model := copy.deepcopy(plain()), DATA, loss, epochs=1)
+    pw.train.fit(model := copy.deepcopy(plain()), FASHION_MNIST, loss, epochs=1)
     return model
 
 
@@ -45,7 +43,7 @@ def right(model, images, labels):
 def speed():
     """Seconds for an epoch of PGD training, scaled up from a few batches"""
     images, labels = split(BATCH_SIZE * BATCHES, training=True)
-    net = pw.train.new_classifier(DATA).net
+    net = pw.train.new_classifier(FASHION_MNIST).net
 
     def ours(steps):
         loss = pw.train.PgdLoss(0.1, steps)

@@ -1,16 +1,13 @@
 """A detector from `patchwash train detector`, named by DETECTOR. Run it with OMP_NUM_THREADS=1."""
 
 import math
-import os
 import random
-import time
 from collections import defaultdict
 from itertools import product
 
 import torch
-from common import data, header, percent, row, run_sections
+from common import DETECTOR, data, header, percent, row, run_sections
 
-from patchwash.allocator import keep_freed_memory
 from patchwash.data.boxed import load_boxed
 from patchwash.models.detection_metrics import found_again, score_detections
 from patchwash.models.resizing import resized
@@ -24,7 +21,7 @@ VIEWS, CLOTHES = 6, {"Plain": None, "One random colour": 1, "Random blotches": 3
 
 
 def detector():
-    return load_small_detector(os.environ.get("DETECTOR", "small.safetensors"))
+    return load_small_detector(DETECTOR)
 
 
 def accuracy():
@@ -94,27 +91,5 @@ def figure(backgrounds="photos-eval"):
     row(*(percent(torch.cat(each)) for each in hits.values()))
 
 
-def speed():
-    """CPU milliseconds an image at 256 x 256, forward and backward, in batches of 8"""
-    keep_freed_memory()
-    model, images = detector(), torch.rand(8, 3, SIDE, SIDE, requires_grad=True)
-    header("candidates", "quick_candidates")
-    row(
-        *(
-            _gradient_ms(f, images)
-            for f in (model.candidates, model.quick_candidates(images, False))
-        )
-    )
-
-
-def _gradient_ms(function, images):
-    times = []
-    for _ in range(6):
-        started = time.process_time()
-        torch.autograd.grad(function(images).scores.amax(1).sum(), images)
-        times.append(time.process_time() - started)
-    return f"{1000 * sorted(times)[2] / len(images):.1f}"
-
-
 if __name__ == "__main__":
-    run_sections(accuracy, squares, figure, speed)
+    run_sections(accuracy, squares, figure)

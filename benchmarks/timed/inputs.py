@@ -7,6 +7,7 @@ from functools import cache, wraps
 import av
 import numpy as np
 import torch
+from common import MODELS, with_grain
 from PIL import Image
 from skimage import data as samples
 from torchvision.transforms.functional import to_tensor
@@ -18,7 +19,7 @@ from patchwash.scene.figure import Figure
 from timed.job import SETTING, command, fresh
 from timed.processes import FORK
 
-RESNET = "timm/resnet18.tv_in1k"
+RESNET = MODELS["ResNet-18"]
 PHOTO = 331, 251  #: width and height
 GLYPH = 30
 SHAPE = 1, GLYPH, GLYPH  #: of the small nets' images
@@ -70,13 +71,6 @@ def picture(number, size=PHOTO, patched=False):
 def pictures(count, size=PHOTO, patched=False):
     made = [to_tensor(picture(number, size, patched)) for number in range(count)]
     return torch.stack(made).to(SETTING.device)
-
-
-def with_grain(image):
-    """A sensor's noise: an enlarged picture would be unduly quick to code."""
-    pixels = np.array(image).clip(0, 247)
-    pixels += np.random.default_rng(0).integers(0, 8, (*pixels.shape[:2], 1), np.uint8)
-    return Image.fromarray(pixels)
 
 
 def frames(count):

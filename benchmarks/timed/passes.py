@@ -107,8 +107,8 @@ def counting(nets):
     own = {net for net in nets if not isinstance(net, Given)}
     counted, thread = {}, threading.local()
 
-    def note_given(module, images, output):
-        kind = _kind(module)
+    def note_given(module, inputs, output):
+        kind, images = _kind(module), inputs[0]
         for net in given:
             if kind == net.first and images.ndim == 4:
                 net.shape = images.shape[1:]
@@ -137,10 +137,8 @@ def counting(nets):
                 output = forward(module, *inputs)
             finally:
                 thread.inside = False
-            if kind in own:
-                note_own(module, inputs, output)
-            else:
-                note_given(module, inputs[0], output)
+            with torch._C.DisableTorchFunction():  # a certificate may be reading the model
+                (note_own if kind in own else note_given)(module, inputs, output)
             return output
 
         return mock.patch.object(kind, "forward", watch)

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from patchwash.audit.garments.presets import GARMENT_PRESETS
 
 import patchwash as pw
-from patchwash.audit.presets import DETECTOR_PRESETS, PRESETS
+from patchwash.audit.presets import DETECTOR_PRESETS, GARMENT_PRESETS, PRESETS
 from timed import inputs
 from timed.job import Job, command, row
 from timed.passes import Given

@@ -82,7 +82,9 @@ def guard(count, call, patched=True):
 def recode(files, encode=True):
     for file in files:
         with Image.open(file) as image:
-            image.save(fresh(".jpg"), quality="keep") if encode else image.load()
+            image.load()
+            if encode:
+                image.save(fresh(".jpg"), quality="keep")
 
 
 @row("patchwash clean", "TVR, {} patched JPEGs", 20, method="tvr")

@@ -96,13 +96,17 @@ def yolo(count):
     return Job(lambda: model(images), [Given(net, whole=True)])
 
 
-@row(
-    "train.PerClassVae", "classifying {} images", 50, build=lambda: pw.train.PerClassVae(SHAPE, 10)
-)
-@row("train.Vae", "reconstructing {} images", 500, build=lambda: pw.train.Vae(SHAPE))
-def vae(count, build):
-    model, (images, _) = build().eval().to(SETTING.device), inputs.glyphs(count)
+@row("train.Vae", "reconstructing {} images", 500)
+def vae(count):
+    model, (images, _) = pw.train.Vae(SHAPE).eval().to(SETTING.device), inputs.glyphs(count)
     return Job(torch.no_grad()(lambda: model(images)), [Linears])
+
+
+@row("train.PerClassVae", "classifying {} images", 50)
+def per_class_vae(count):
+    """Its search works on the decoders' matrices, and makes no passes to count."""
+    model, (images, _) = pw.train.PerClassVae(SHAPE, 10).to(SETTING.device), inputs.glyphs(count)
+    return Job(torch.no_grad()(lambda: model.eval()(images)))
 
 
 @row("train.PixelDP", "small CNN, {} images", 100)
@@ -133,7 +137,9 @@ def _flag(kind):
 @row("flag.Subnetwork", "scoring {} images", 300, kind="subnetwork")
 def score(count, kind):
     flag, (images, _) = _flag(kind), inputs.glyphs(count)
-    return Job(torch.no_grad()(lambda: flag(images)), [Given(inputs.small())])
+    return Job(
+        torch.no_grad()(lambda: flag(images)), [nn.Sequential]
+    )  # the model and the flag's net
 
 
 @row("flag.evade", "density, 20 steps, {} images", 5)

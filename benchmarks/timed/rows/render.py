@@ -71,11 +71,11 @@ def shade(count):
 
 
 @row("render.to_vertex", "{} faces", 5000, convert=pw.render.to_vertex)
-@row("render.to_uv", "{} faces", 5000, convert=pw.render.to_uv)
+@row("render.to_uv", "{} faces", 5000, convert=pw.render.to_uv, size=1201)
 @row("render.to_atlas", "{} faces", 5000, convert=pw.render.to_atlas)
-def conversion(faces, convert):
+def conversion(faces, convert, **options):
     mesh = globe(faces)
-    return Job(lambda: convert(mesh))
+    return Job(lambda: convert(mesh, **options))
 
 
 @row("render.load_meshes", "an OBJ file of {} faces", 10_000)

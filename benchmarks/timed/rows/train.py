@@ -44,7 +44,7 @@ def fit_small(count, loss, art_steps=None, passes=0):
     if art_steps is not None:
         from peers import art_epoch
 
-        job.peers = {"ART": lambda: art_epoch(model.net, *data, 128, art_steps)}
+        job.peers = {"ART": lambda: art_epoch(model, *data, 128, art_steps)}
     return job
 
 
