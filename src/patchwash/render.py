@@ -1,4 +1,4 @@
-"""A renderer whose pictures are differentiable in their textures. See docs/rendering.md."""
+"""A renderer whose pictures are differentiable in their textures. See docs/garments.md."""
 
 from patchwash.scene.conversion import to_atlas, to_uv, to_vertex
 from patchwash.scene.light import Light

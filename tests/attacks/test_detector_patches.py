@@ -138,7 +138,7 @@ def test_crops_keep_their_boxes_on_the_objects():
     image = torch.zeros(3, 70, 140)
     image[0, 5:65, 20:60], image[2, 30:40, 62:72] = 1, 1
     crops = Crops([image], [boxes], 96)
-    assert (len(crops), crops.too_small) == (1, 1)
+    assert (len(crops), len(boxes)) == (1, 2)
     batch = crops.sample(20, torch.Generator().manual_seed(0), CPU)
     assert (batch.labels[:, 1, 4] == NEIGHBOUR).any()
     for crop, truth in zip(batch.images, batch.labels, strict=True):

@@ -3,6 +3,7 @@ import json
 import random
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import patchwash as pw
+from patchwash.attacks import checkpoint
 from patchwash.audit import flags
 from patchwash.audit.presets import DETECTOR_PRESETS, PRESETS, DetectorPreset, Preset
 from patchwash.data.journal import Journal
@@ -126,3 +128,36 @@ def test_the_attack_on_a_flag_resumes(task, monkeypatch, tmp_path):
         audit(output=tmp_path, on_progress=stop)
     monkeypatch.setattr(flags, "evade", None)
     assert audit(output=tmp_path) == whole
+
+
+class Noise(nn.Module):
+    def forward(self, images):
+        return (images + 0.02 * torch.randn_like(images)).clamp(0, 1)
+
+
+@pytest.mark.parametrize("subject", ["classifier", "detector"])
+def test_a_patch_resumes_in_mid_training(task, subject, monkeypatch, tmp_path):
+    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setitem(PRESETS, "quick", replace(PRESETS["quick"], universal_steps=6))
+    monkeypatch.setitem(DETECTOR_PRESETS, "quick", replace(DETECTOR_PRESETS["quick"], steps=6))
+    given = task if subject == "classifier" else (Toy(), scenes(4))
+
+    def audit(stop_at=None, **more):
+        steps = []
+
+        def note(done, total, label):
+            if done and "noise" in label and label.startswith(("A patch", "Training")):
+                steps.append(done)
+                if done == stop_at:
+                    raise KeyboardInterrupt
+
+        report = pw.run_audit(*given, {"noise": Noise()}, on_progress=note, **more)
+        for defense in report["defenses"].values():
+            defense.pop("seconds_per_image", None)
+        return report, steps
+
+    whole, steps = audit()
+    assert steps == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(KeyboardInterrupt):
+        audit(5, output=tmp_path)
+    assert audit(output=tmp_path) == (whole, [1, 5, 6])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import patchwash as pw
+from patchwash.attacks import checkpoint
 from patchwash.audit import presets
 from patchwash.audit.detectors.garments import campaign
 from patchwash.audit.detectors.garments.summary import Views, summarise
@@ -75,12 +76,17 @@ def test_a_stopped_audit_resumes_to_the_same_report_without_training(tmp_path, m
         return pw.run_audit(BlueBlind(0.36), PHOTOS, {}, "standard", threat="garment", **more)
 
     def stop(done, total, label):
-        if label == "Scoring by distance":
+        if label.startswith("Training") and done:
+            steps.append(done)
+        if label == "Scoring by distance" or steps == [1, 2, 3]:
             raise KeyboardInterrupt
 
-    whole = audit()
-    with pytest.raises(KeyboardInterrupt):
-        audit(output=tmp_path, on_progress=stop)
+    monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_SAVES", 0)
+    whole, steps = audit(), []
+    for _ in ("in mid-training", "after it"):
+        with pytest.raises(KeyboardInterrupt):
+            audit(output=tmp_path, on_progress=stop)
+    assert steps[:5] == [1, 2, 3, 1, 3]
     monkeypatch.setattr(campaign, "garment", None)
     assert audit(output=tmp_path) == whole
 

@@ -69,7 +69,7 @@ def test_equals_brute_force(patches, trials, most_masks):
         patch, count = 1 + trial % 3, most_masks - (trial % 7 == 0)
         model, images = coarse_model(shape, trial % 5), torch.rand(2, *shape)
         defense = PatchCleanser(
-            model, patch, mask_color=COLOR, masks_per_side=count, patches=patches, batch_size=5
+            model, patch, mask_color=COLOR, masks_per_side=count, patch_count=patches, batch_size=5
         )
         result = defense.certify(images, [1, 1])
         assert defense(images).argmax(1).equal(result.prediction)
@@ -101,7 +101,7 @@ def test_certified_prediction_survives_every_placement(patches):
 
     torch.manual_seed(0)
     model, image = Formula(logits), 0.3 + 0.4 * torch.rand(1, 1, 5, 6)
-    defense = PatchCleanser(model, 2, masks_per_side=3 if patches == 1 else 2, patches=patches)
+    defense = PatchCleanser(model, 2, masks_per_side=3 if patches == 1 else 2, patch_count=patches)
     assert defense.certify(image, [1]).certified.item()
     attacked = []
     for places in combinations(product(range(4), range(5)), patches):
@@ -190,8 +190,8 @@ def test_empty_batch():
         ({"patch_size": 9}, "does not fit"),
         ({"patch_size": 0}, "at least 1"),
         ({"patch_size": 2.5}, "whole number"),
-        ({"patches": 3}, "1 or 2"),
-        ({"patches": 2, "masks_per_side": 7}, "use fewer masks"),
+        ({"patch_count": 3}, "1 or 2"),
+        ({"patch_count": 2, "masks_per_side": 7}, "use fewer masks"),
         ({"mask_color": (124, 116, 104)}, "mask_color"),
         ({"labels": [0, 1]}, "one per image"),
         ({"labels": [-1]}, "192 classes"),

@@ -127,9 +127,11 @@ def test_sharing_changes_no_result(patches, monkeypatch):
     model, images = Branches().eval(), torch.rand(8, 3, 30, 37)
     labels = model(images).argmax(1)
     with torch.inference_mode():
-        fast = patch_cleanser(model, images.clone(), labels, 2, masks_per_side=3, patches=patches)
+        fast = patch_cleanser(
+            model, images.clone(), labels, 2, masks_per_side=3, patch_count=patches
+        )
     monkeypatch.setattr(passes, "_SHARING_RANGE", ())
-    plain = patch_cleanser(model, images, labels, 2, masks_per_side=3, patches=patches)
+    plain = patch_cleanser(model, images, labels, 2, masks_per_side=3, patch_count=patches)
     assert fast.prediction.equal(plain.prediction)
     assert fast.certified.equal(plain.certified)
 

@@ -12,9 +12,12 @@ from patchwash.attacks.spread import spread_patch
 from patchwash.audit.demo import PATCH
 from patchwash.clean import learned
 from patchwash.clean.cleaner import VideoCleaner
+from patchwash.clean.learned import KIND
 from patchwash.clean.locator_net import CELL, REACH, LocatorNet
+from patchwash.clean.weights_file import SHIPPED
 from patchwash.data.patch_file import load_patch, load_patches
 from patchwash.data.pictures import find_pictures, read_rgb
+from patchwash.data.tensor_file import load_tensors, save_tensors
 
 
 @pytest.fixture(scope="module")
@@ -151,3 +154,11 @@ def test_a_large_video_frame_gets_nearly_the_mask_of_a_photo(cleaner):
     pixels = (images[0] * 255).round().byte().permute(1, 2, 0).numpy()
     exact, quick = (f(pixels.copy()).mask for f in (cleaner.clean_pixels, VideoCleaner(cleaner)))
     assert exact.any() and (exact != quick).sum() < 0.01 * np.count_nonzero(exact)
+
+
+@pytest.mark.parametrize("info", [{}, {"threshold": "high"}, {"threshold": None}])
+def test_weights_without_a_threshold_are_refused(tmp_path, info):
+    weights, _ = load_tensors(SHIPPED / "locator.safetensors", KIND)
+    save_tensors(tmp_path / "odd.safetensors", KIND, weights, info)
+    with pytest.raises(pw.PatchwashError, match="is damaged"):
+        pw.Cleaner(weights=tmp_path / "odd.safetensors")

@@ -9,13 +9,13 @@ from PIL import Image
 
 from patchwash.attacks import measure_garment
 from patchwash.attacks.fitting import Fitting
-from patchwash.attacks.mesh_files import save_obj
 from patchwash.attacks.viewpoints import Viewpoints
 from patchwash.attacks.wearing import Search
 from patchwash.data.patch_file import load_patch
 from patchwash.images import to_picture
 from patchwash.scene.figure import POSES, Figure
 from patchwash.scene.obj_file import load_meshes
+from patchwash.scene.obj_writer import save_obj
 from patchwash.scene.panels import panels
 from patchwash.scene.stage import Scene
 from patchwash.threats.conditions import Conditions

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from patchwash.clean import files
+from patchwash.clean import files, workers
 from patchwash.clean.receipts import receipt_path
 
 PATCH = {"frame": 0, "left": 16, "top": 8, "right": 32, "bottom": 24}
@@ -205,6 +206,30 @@ def in_mid_video(monkeypatch, action):
         return original(self, job, progress)
 
     monkeypatch.setattr(files.FileCleaner, "__call__", call)
+
+
+@pytest.mark.parametrize("runner", ["threads", pytest.param("processes", marks=needs_fork)])
+def test_large_pictures_take_turns_and_small_ones_do_not(clean, monkeypatch, runner):
+    for number, side in enumerate([90, 20, 20, 20, 120, 70, 70, 70, 20, 90]):
+        Image.new("RGB", (side, side)).save(f"{number}-{side}.{('png', 'jpg', 'tif')[number % 3]}")
+    Path("9-0.png").write_bytes(Path("0-90.png").read_bytes()[:20])
+
+    def noted(self, job, on_progress):
+        for sign in "+-":
+            with Path("log").open("a") as log:
+                log.write(f"{sign}{int(job.source.stem[2:]) ** 2}\n")
+            time.sleep(0.1 * (sign == "+"))
+        return files.Report(str(job.source))
+
+    monkeypatch.setattr(files.FileCleaner, "__call__", noted)
+    monkeypatch.setattr(workers, "count_cores", lambda: 4)
+    monkeypatch.setattr(workers, "PIXELS_AT_ONCE", 10_000)
+    if runner == "threads":
+        monkeypatch.setattr(workers, "device_of", lambda _: SimpleNamespace(type="cuda"))
+    assert len(clean(".", "-o", "out")[1]) == 11
+    changes = np.loadtxt("log")
+    assert {total for total in changes.cumsum() if total > 10_000} == {120**2}
+    assert np.sign(changes).cumsum().max() > 1
 
 
 @needs_fork

@@ -3,10 +3,14 @@ import sys
 
 import numpy as np
 import pytest
+import typer
 from PIL import Image
 from skimage import data
 
 from patchwash.audit.demo import PATCH
+from patchwash.cli.attack_routes import ROUTES
+from patchwash.cli.main import app
+from patchwash.cli.pattern_options import with_options
 
 
 def loaded_modules(code):
@@ -47,3 +51,33 @@ def test_the_demo_fools_the_model_and_then_restores_its_answers(cli, tmp_path):
     for (plain, patched, cleaned), subject in zip(answers, ("cat", "espresso", "mo"), strict=True):
         assert subject in plain and patched == "banana" and subject in cleaned
     assert Image.open(tmp_path / "demo.png").width > 500
+
+
+def commands():
+    waiting = [typer.main.get_command(app)]
+    for method, (function, groups, _) in ROUTES.items():
+        (routed := typer.Typer(add_completion=False)).command(method)(
+            with_options(function, method, *groups)
+        )
+        waiting.append(typer.main.get_command(routed))
+    for command in waiting:
+        waiting += getattr(command, "commands", {}).values()
+    return [command for command in waiting if not hasattr(command, "commands")]
+
+
+def test_every_command_explains_its_options_and_agrees_on_the_shared_ones():
+    for command in commands():
+        options = {each.opts[0]: each for each in command.params}
+        assert all(each.help for each in options.values()), command.name
+        assert options["--output"].opts == ["--output", "-o"]
+        assert (options["--device"].default, options["--overwrite"].default) == ("auto", False)
+        assert "--seed" not in options or options["--seed"].default == 0
+        assert "--patches" not in options or options["--patches"].default is None  # not a count
+
+
+@pytest.mark.parametrize("line", ["Attack TShirt", "certify PixelDP", "TRAIN pixel_dp", "Clean"])
+def test_commands_may_be_spelt_loosely(cli, line):
+    result = cli(*line.split(), "--help")
+    assert (
+        result.status == 0 and "--output" in result.out and "Against classifiers" not in result.out
+    )

@@ -120,7 +120,7 @@ def test_stopping_the_threads_ends_a_video_in_mid_run():
             ended.append(job)
         return job
 
-    reports = threads.in_threads(deque(["endless", "short", "waiting"]), clean, 2, print)
+    reports = threads.in_threads(deque(["endless", "short", "waiting"]), clean, 2, None, print)
     assert next(reports) == "short"
     reports.close()
     assert ended == ["short", "endless"]

@@ -201,7 +201,7 @@ def test_detectors(device, kind):
     assert all(each.device == device for each in found.values())
     assert_close(found["scores"].max(), wanted["scores"].max(), **LOOSE)
     if kind == "small":
-        assert there.quick_features(sample, True)(sample).device == device
+        assert there.quick_copy(sample, True).features_of_cutouts(sample)(sample).device == device
         truth = as_truth(found, 1e-4)
         assert found_again(found, truth.boxes, 0.9, 1e-4).all()
         assert score_detections([found], [truth], 1e-4).recall == 1

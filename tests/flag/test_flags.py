@@ -1,6 +1,7 @@
 import copy
 import math
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -240,3 +241,20 @@ def test_command(cli, data, tmp_path):
     assert (result.status, result.out.strip()) == (0, str(output))
     assert pw.flag.load(output, model).kind == "subnetwork"
     assert "--overwrite" in cli(*command).err
+
+
+def test_idx_files_calibrate_on_their_test_split(model, data, fresh, tmp_path):
+    """Its images are noisier, so a threshold from the training split would flag them all."""
+    noisier = fresh[0] + 0.03 * torch.randn(fresh[0].shape, generator=torch.manual_seed(0))
+    noisier = (255 * noisier).round().byte()
+    splits = {"train": ((255 * data[0]).round().byte(), data[1]), "t10k": (noisier, fresh[1])}
+    for split, (images, labels) in splits.items():
+        for kind, array in (("images-idx3", images[:, 0]), ("labels-idx1", labels.byte())):
+            header = struct.pack(f">I{array.ndim}I", 0x800 + array.ndim, *array.shape)
+            (tmp_path / f"{split}-{kind}-ubyte").write_bytes(header + array.numpy().tobytes())
+
+    def alarms(source):
+        return (pw.train.fit_flag("pca", model, source).score(noisier / 255) > 0).float().mean()
+
+    assert 0.02 < alarms(tmp_path) < 0.08
+    assert alarms(tmp_path / "train-images-idx3-ubyte") > 0.9

@@ -129,7 +129,7 @@ def test_a_transformers_tokens_return_to_their_places():
         (lambda model, x: pw.Guard(model, patch_size=0), "at least 1"),
         (lambda model, x: bare(model, patch_size=60)(x), "too small"),
         (lambda model, x: bare(model)(x * 255), "divide by 255"),
-        (lambda model, x: bare(nn.Identity())(x), "logits"),
+        (lambda model, x: bare(nn.Identity())(x), "N x classes"),
         (lambda model, x: pw.Guard(model, cleaner=nn.AvgPool2d(2))(x), "shape"),
     ],
 )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -118,7 +120,7 @@ def test_another_class_or_a_score_at_the_threshold_does_not_count():
 
 
 def test_ignored_boxes_are_neither_missed_nor_false_alarms():
-    truth = objects([A, B, FAR]).ignoring(torch.tensor([False, True, True]))
+    truth = replace(objects([A, B, FAR]), crowd=torch.tensor([False, True, True]))
     scores = score_detections([detections([[21, 1, 24, 4], A], [0.9, 0.8])], [truth])
     assert (scores.objects, scores.precision, scores.recall) == (1, 1, 1)
     assert scores.ap == pytest.approx(1)

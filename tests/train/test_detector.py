@@ -75,7 +75,9 @@ def test_the_quick_copy_gives_the_same_scores_and_gradient(trained, unseen):
     assert quick != detector.candidates
     exact, fast = detector.candidates(images), quick(images)
     torch.testing.assert_close(vars(fast), vars(exact), atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(exact.scores, exact.objectness[..., None] * exact.class_scores)
+    torch.testing.assert_close(
+        exact.scores, exact.objectness[..., None] * exact.class_logits.sigmoid()
+    )
     first, second = (torch.autograd.grad(each.scores.max(), images)[0] for each in (exact, fast))
     assert (first - second).norm() < 0.01 * first.norm()
 

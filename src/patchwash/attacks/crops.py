@@ -41,7 +41,6 @@ class Crops:
             for photo, each in enumerate(self.boxes)
             for number in large_enough(each).nonzero()[:, 0].tolist()
         ]
-        self.too_small = sum(map(len, boxes)) - len(self.objects)
         if not self.objects:
             raise PatchwashError(f"no object of this class is at least {SMALLEST} px long")
         self._photo = lru_cache(1)(

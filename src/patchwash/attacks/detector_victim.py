@@ -1,6 +1,6 @@
 """Object detectors under attack, and what they make of a scene."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -43,7 +43,13 @@ class DetectorVictim(Victim):
         self.class_name = first.class_names[first.label_of(label)]
         self.labels = [first.label_of(label)]
         self.labels += [each.label_of(self.class_name) for each in self.detectors[1:]]
-        self._quick: list[Callable[[Tensor], Candidates]] = []
+        self._quick: list[Detector] = []
+
+    def quick_copies(self, seen: Tensor) -> list[Detector]:
+        """To search with. They are made once, for the first images that the detectors see."""
+        sample = seen[:1].detach()
+        self._quick = self._quick or [d.quick_copy(sample, self.bfloat16) for d in self.detectors]
+        return self._quick
 
     def on_trial(self) -> AbstractContextManager[None]:
         """Around its first use, so that a pipeline which cannot run is refused in a line."""
@@ -78,18 +84,15 @@ class DetectorVictim(Victim):
         searched: Tensor | None = None,
         through: Through = "bpda",
     ) -> Sighting:
-        passes: list[Callable[[Tensor], Candidates]]
         if searched is None:
-            seen, passes = self.defend(attacked.images), [d.candidates for d in self.detectors]
+            seen, detectors = self.defend(attacked.images), self.detectors
         else:
             seen = self.defend_in_search(searched, through)
-            self._quick = passes = self._quick or [
-                each.quick_candidates(seen[:1].detach(), self.bfloat16) for each in self.detectors
-            ]
+            detectors = self.quick_copies(seen)
         scale = seen.new_tensor(_ratios(attacked.images, seen))
         found = [
-            _narrowed(run(seen), label, scale)
-            for run, label in zip(passes, self.labels, strict=True)
+            _narrowed(detector.candidates(seen), label, scale)
+            for detector, label in zip(detectors, self.labels, strict=True)
         ]
         logits = torch.cat([each.score_logits for each in found], 1)[None, :, :, 0]
         truth = batch.labels if attacked.truth is None else attacked.truth

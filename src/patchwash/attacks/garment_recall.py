@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from patchwash.attacks.detector_patches import THRESHOLD
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.attacks.shoot import Shoot
+from patchwash.data.pictures import read_image
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images, round_to_8_bits
 from patchwash.models.detection_metrics import found_again
@@ -21,7 +22,6 @@ from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import MOST, Backdrops, Photos
 from patchwash.scene.camera import Camera
 from patchwash.scene.figure import BUILDS, Figure
-from patchwash.scene.obj_file import read_image
 from patchwash.scene.panels import plain_texture
 from patchwash.scene.printer import PrinterMap
 from patchwash.scene.studio import NEAREST, Names, Studio, picture_size

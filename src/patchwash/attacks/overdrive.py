@@ -28,8 +28,10 @@ class Backbones(Victim):
     @classmethod
     def reached(cls, victim: Victim, sample: Tensor) -> "Backbones | None":
         """Those of the victim's detectors, if any of them can be stopped half-way."""
-        detectors = victim.detectors if isinstance(victim, DetectorVictim) else []
-        passes = [each.quick_features(victim.defend(sample), victim.bfloat16) for each in detectors]
+        if not isinstance(victim, DetectorVictim):
+            return None
+        seen = victim.defend(sample)
+        passes = [each.features_of_cutouts(seen) for each in victim.quick_copies(seen)]
         return cls(victim, list(filter(None, passes))) if any(passes) else None
 
     def pass_size(self, images: Tensor) -> int:

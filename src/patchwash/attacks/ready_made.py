@@ -22,15 +22,15 @@ def paste_patch(
     patch: Tensor,
     *,
     target: Classes | None = None,
-    copies: int = 1,
+    patch_count: int = 1,
     outline: Tensor | None = None,
     pose: Pose | None = None,
     camera: Camera | None = None,
     seed: int = 0,
 ) -> PatchResult:
-    """Paste `copies` of a C x h x w patch, or of K x C x h x w patches, on every image."""
+    """Paste a C x h x w patch, or K x C x h x w patches, `patch_count` times on every image."""
     batch, victim = Batch.checked(images, labels, target), Victim.of(model, None)
-    threat, patches = ready_threat(patch, outline, copies, pose, camera)
+    threat, patches = ready_threat(patch, outline, patch_count, pose, camera)
     with victim.session(seed, images.device) as generator:
         threat.check_fit(images)
         nothing = torch.zeros_like(batch.labels)
@@ -41,16 +41,20 @@ def paste_patch(
 
 
 def ready_threat(
-    patch: Tensor, outline: Tensor | None, copies: int, pose: Pose | None, camera: Camera | None
+    patch: Tensor,
+    outline: Tensor | None,
+    patch_count: int,
+    pose: Pose | None,
+    camera: Camera | None,
 ) -> tuple[Patches, Tensor]:
     """The threat that pastes these patches, and its parameters."""
-    check_at_least(1, copies=copies)
+    check_at_least(1, patch_count=patch_count)
     patches = patch[None] if isinstance(patch, Tensor) and patch.ndim == 3 else patch
     check_images(patches)
     if outline is None:
         outline = torch.ones(patches.shape[2:])
     if outline.shape != patches.shape[2:]:
         raise PatchwashError(f"the outline must be {tuple(patches.shape[2:])}, like the patch")
-    count = len(patches) * copies
+    count = len(patches) * patch_count
     threat = Patches(outline.float(), count, pose or imagenet_patch_pose(count), camera)
-    return threat, as_float(patches.detach()).repeat(copies, 1, 1, 1)[None]
+    return threat, as_float(patches.detach()).repeat(patch_count, 1, 1, 1)[None]

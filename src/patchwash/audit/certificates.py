@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from patchwash import certify
 from patchwash.attacks.batch import Batch, read_batch
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.attacks.victim import Victim
-from patchwash.audit.defenses import NO_DEFENSE
 from patchwash.audit.intervals import share
 from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.study import Line, Plot, Study
@@ -18,6 +18,7 @@ from patchwash.audit.trials import Trials
 from patchwash.certify.noise_radius import Majority, as_pixel_dp
 from patchwash.data.digest import digest, seed_from
 from patchwash.errors import PatchwashError, check_choice
+from patchwash.spelling import usual_spelling
 
 #: For rising radii, whether each image of a batch is certified at each.
 Certifier = Callable[[Batch, Sequence[float]], list[list[bool]]]
@@ -40,7 +41,7 @@ def plan_certificates(
     campaign: NormCampaign, everything: list[Trials], method: str
 ) -> Callable[[], Study]:
     """Call it before the attacks, since it changes how those on a PixelDP model are judged."""
-    method = method.lower().replace("_", "-").replace("pixeldp", "pixel-dp")
+    method = usual_spelling(method)
     check_choice("certificate", method, _METHODS)
     if campaign.norm != (norm := _METHODS[method][0]):
         raise PatchwashError(f"{method} certifies against the threat {norm}, not {campaign.norm}")

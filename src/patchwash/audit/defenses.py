@@ -7,21 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from patchwash.attacks.named_defense import NO_DEFENSE, defense_by_name
 from patchwash.attacks.victim import Victim
 from patchwash.certify import PatchCleanser
 from patchwash.clean.choices import METHODS
 from patchwash.clean.cleaner import Cleaner
-from patchwash.errors import PatchwashError, check_choice
+from patchwash.errors import PatchwashError
 from patchwash.guard.evasion import GuardVictim
 from patchwash.guard.guarded import Guard
-from patchwash.models.classifier import unsqueezed
 from patchwash.models.isolation import isolated
 from patchwash.models.load import load_classifier
+from patchwash.models.logits import unsqueezed
 from patchwash.models.search import in_own_precision
-from patchwash.models.user_code import load_attribute
 from patchwash.scene.pose import imagenet_patch_pose
+from patchwash.spelling import usual_spelling
 
-NO_DEFENSE = "none"
 Defenses = Mapping[str, nn.Module | str | None]
 
 
@@ -81,14 +81,6 @@ def defense_modules(
         yield str(name), module
 
 
-def defense_by_name(name: str, *also: str) -> nn.Module | None:
-    """A cleaner, the user's module or None. `also` names other choices, for the error."""
-    if ":" in name:
-        return load_attribute(name)
-    check_choice("defence", name.lower(), (NO_DEFENSE, *METHODS, *also, "module:attribute"))
-    return None if name.lower() == NO_DEFENSE else Cleaner(name.lower())
-
-
 def _by_name(name: str, model: nn.Module, side: int, sample: Tensor) -> nn.Module | None:
     first, _, rest = name.partition("+")
     if name.lower() == "guard" or (rest.lower() == "guard" and first.lower() in METHODS):
@@ -99,10 +91,10 @@ def _by_name(name: str, model: nn.Module, side: int, sample: Tensor) -> nn.Modul
         return nn.Sequential(*(layer for layer in layers if layer is not None))
     if name.lower().endswith(".safetensors"):
         return load_classifier(name)
-    if name.lower().replace("-", "").replace("_", "") == "patchcleanser":
+    if usual_spelling(name) == "patch-cleanser":
         at_any_angle = imagenet_patch_pose().reach((side, side))
         return PatchCleanser(model, min(at_any_angle, *sample.shape[2:]))
-    return defense_by_name(name, "guard", "patchcleanser", "FILE.safetensors")
+    return defense_by_name(name, "guard", "patch-cleanser", "FILE.safetensors")
 
 
 def _gives_logits(name: str, module: nn.Module, sample: Tensor) -> bool:

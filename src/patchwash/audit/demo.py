@@ -55,7 +55,7 @@ def run_demo(device: torch.device) -> list[Scene]:
 
 def draw_demo(scenes: list[Scene]) -> Figure:
     figure = Figure((7.5, 2.7 * len(scenes) + 0.3), layout="constrained")
-    for row, scene in zip(figure.subplots(len(scenes), 3), scenes, strict=True):
+    for row, scene in zip(figure.subplots(len(scenes), 3, squeeze=False), scenes, strict=True):
         for stage, axes in enumerate(row):
             axes.imshow(to_picture(scene.images[stage]))
             colour = "#17692f" if scene.unfooled[stage] else "#b3261e"

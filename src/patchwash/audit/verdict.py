@@ -2,7 +2,7 @@
 
 from scipy.stats import binomtest
 
-from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.audit.report import Json, failed_checks
 
 

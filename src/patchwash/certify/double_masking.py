@@ -34,22 +34,22 @@ class PatchCleanser(nn.Module):
         *,
         mask_color: float | Sequence[float] = MEAN_COLOR,
         masks_per_side: int | None = None,
-        patches: int = 1,
+        patch_count: int = 1,
         batch_size: int = 16,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
             raise PatchwashError(f"the model must be an nn.Module, not {type(model).__name__}")
-        if patches not in _MASKS_PER_SIDE:
-            raise PatchwashError(f"patches must be 1 or 2, not {patches}")
-        side = _MASKS_PER_SIDE[patches] if masks_per_side is None else masks_per_side
+        if patch_count not in _MASKS_PER_SIDE:
+            raise PatchwashError(f"patch_count must be 1 or 2, not {patch_count}")
+        side = _MASKS_PER_SIDE[patch_count] if masks_per_side is None else masks_per_side
         counts = {"patch_size": patch_size, "masks_per_side": side, "batch_size": batch_size}
         for name, value in counts.items():
             if not hasattr(value, "__index__"):
                 raise PatchwashError(f"{name} must be a whole number, not {value!r}")
         check_at_least(1, **counts)
-        side, patches = int(side), int(patches)
-        passes = sum(math.comb(side**2, n) for n in range(patches, 2 * patches + 1))
+        side, patch_count = int(side), int(patch_count)
+        passes = sum(math.comb(side**2, n) for n in range(patch_count, 2 * patch_count + 1))
         if passes > _MOST_PASSES:
             raise PatchwashError(
                 f"{side} masks a side need {passes:,} passes an image, "
@@ -59,7 +59,7 @@ class PatchCleanser(nn.Module):
         if len(color) not in (1, 3) or not all(0 <= level <= 1 for level in color):
             raise PatchwashError(f"mask_color must be 1 or 3 values in [0, 1], not {mask_color}")
         self.model, self.patch_size, self.mask_color = model, patch_size, tuple(color)
-        self.masks_per_side, self.patches, self.batch_size = side, patches, batch_size
+        self.masks_per_side, self.patch_count, self.batch_size = side, patch_count, batch_size
 
     def forward(self, images: Tensor) -> Tensor:
         """The logits, and the gradient, of the masked pass that decides each prediction."""
@@ -103,13 +103,13 @@ class PatchCleanser(nn.Module):
         check_images(images)
         inputs = images.to(weight_of(self.model, images))
         grid = mask_grid(images.shape[2], images.shape[3], self.patch_size, self.masks_per_side)
-        masks = list(combinations(range(len(grid)), min(self.patches, len(grid))))
+        masks = list(combinations(range(len(grid)), min(self.patch_count, len(grid))))
         return inputs, grid.to(inputs.device), color_for(inputs, self.mask_color), masks
 
     def _rounds(
         self, inputs: Tensor, grid: Tensor, color: Tensor, masks: list[MaskSet]
     ) -> Iterator[Rounds]:
-        passes = MaskedPasses(self.model, grid, color, 2 * self.patches)
+        passes = MaskedPasses(self.model, grid, color, 2 * self.patch_count)
         for image in inputs.detach():
             passes.load(image)
             yield Rounds(passes, masks, self.batch_size)
@@ -129,7 +129,7 @@ def patch_cleanser(
     mask_color: float | Sequence[float] = MEAN_COLOR,
     *,
     masks_per_side: int | None = None,
-    patches: int = 1,
+    patch_count: int = 1,
     batch_size: int = 16,
 ) -> Certificate:
     """PatchCleanser's prediction and certificate for each image. See `PatchCleanser`."""
@@ -138,7 +138,7 @@ def patch_cleanser(
         patch_size,
         mask_color=mask_color,
         masks_per_side=masks_per_side,
-        patches=patches,
+        patch_count=patch_count,
         batch_size=batch_size,
     )
     return defense.certify(images, labels)

@@ -1,7 +1,5 @@
 """Clean one picture file or video."""
 
-import ctypes
-import platform
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,6 +13,7 @@ import imagecodecs
 import numpy as np
 import torch
 
+from patchwash.allocator import release_freed_memory
 from patchwash.clean.cleaner import Cleaner, VideoCleaner
 from patchwash.clean.outputs import failed_write, finished_figures, publishing
 from patchwash.clean.plan import Job
@@ -114,8 +113,8 @@ def _clean_picture(
         frames.append(frame)
     if report.frames_cleaned:
         del data  # so that a format can let go of the original before it codes the new file
-        if held > _LARGE and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # it still holds the locator's freed tensors
+        if held > _LARGE:
+            release_freed_memory()  # the allocator still holds the locator's freed tensors
         data = picture.encode(frames)
     with publish() as partials:
         partials[0].write_bytes(data)

@@ -1,5 +1,6 @@
 """The learned locator: one small network, run on an image pyramid."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from patchwash.clean.locator import Locator
 from patchwash.clean.locator_net import CELL, REACH, LocatorNet
 from patchwash.clean.resurface import enlarge, masked_boxes, pad_cells
 from patchwash.clean.weights_file import SHIPPED, load_weights
+from patchwash.data.stamp import damaged
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float
 
@@ -41,8 +43,14 @@ class LearnedLocator(Locator):
     def load(cls, path: str | Path | None, sensitivity: float) -> "LearnedLocator":
         if not 0 <= sensitivity <= 1:
             raise PatchwashError(f"sensitivity must lie in [0, 1], not {sensitivity}")
-        net, info = load_weights(LocatorNet, Path(path or SHIPPED / "locator.safetensors"), KIND)
-        return cls(net, info["threshold"] - (sensitivity - 0.5) * _LOGITS_PER_SENSITIVITY)
+        path = Path(path or SHIPPED / "locator.safetensors")
+        net, info = load_weights(LocatorNet, path, KIND)
+        threshold = info.get("threshold")
+        if not isinstance(threshold, int | float):
+            raise damaged(path)
+        if not math.isfinite(threshold):
+            raise PatchwashError(f"the threshold in {path} is NaN or infinite")
+        return cls(net, threshold - (sensitivity - 0.5) * _LOGITS_PER_SENSITIVITY)
 
     def forward(self, images: Tensor) -> Tensor:
         mask = images.new_zeros((len(images), 1, *images.shape[2:]), dtype=torch.bool)

@@ -68,7 +68,8 @@ class LocatorNet(nn.Module):
 
     def snapshot(self) -> "LocatorNet":
         """A copy of a net in training, whose stem's weight may be computed from another."""
-        weights = self.state_dict() | {"stem.0.weight": self.stem[0].weight}
+        weights = self.state_dict()
+        weights["stem.0.weight"] = self.stem[0].weight
         with torch.device("meta"):
             twin = LocatorNet()
         copies = {name: weights[name].detach().clone() for name in twin.state_dict()}

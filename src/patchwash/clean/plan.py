@@ -5,6 +5,7 @@ import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from patchwash.clean.receipts import receipt_path
@@ -28,6 +29,13 @@ class Job:
     @property
     def targets(self) -> list[Path]:
         return [self.output, self.mask] if self.mask else [self.output]
+
+    @cached_property
+    def pixels(self) -> int:
+        """What a picture's header declares. A video counts as nothing."""
+        from patchwash.data.picture_size import declared_pixels  # planning loads no heavy library
+
+        return 0 if self.kind in VIDEOS else declared_pixels(self.source)
 
 
 @dataclass

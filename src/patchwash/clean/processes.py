@@ -12,40 +12,40 @@ from typing import Any
 
 import torch
 
+from patchwash.allocator import release_freed_memory
+from patchwash.clean.admission import take_batch
 from patchwash.clean.files import FileCleaner, OnProgress, Report
 from patchwash.clean.plan import Job
 from patchwash.errors import PatchwashError
 
-_CHUNK_FILES = 16
-_CHUNK_BYTES = 1_000_000
 # A fork shares the imports, which take longer than hundreds of photos do.
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 def in_processes(
-    queue: deque[Job], settings: dict[str, Any], count: int, under_way: OnProgress
+    queue: deque[Job],
+    settings: dict[str, Any],
+    count: int,
+    most_pixels: int | None,
+    under_way: OnProgress,
 ) -> Generator[Report, None, None]:
     lost: list[tuple[Job, int]] = []
-    yield from _run(queue, settings, count, under_way, lost)
+    yield from _run(queue, settings, count, most_pixels, under_way, lost)
     # Large files that ran out of memory together may fit one at a time.
     queue, lost = deque(job for job, _ in lost), []
-    yield from _run(queue, settings, 1, under_way, lost)
+    yield from _run(queue, settings, 1, None, under_way, lost)
     for job, status in lost:
         cause = f"its worker died with status {status}: out of memory, or a crash"
         yield Report(str(job.source), error=cause)
 
 
-def take_batch(queue: deque[Job], workers: int) -> list[Job]:
-    """Small files go several at a time, but fewer towards the end."""
-    jobs: list[Job] = []
-    most = min(_CHUNK_FILES, 1 + len(queue) // (4 * workers))
-    while queue and len(jobs) < most and sum(job.size for job in jobs) < _CHUNK_BYTES:
-        jobs.append(queue.popleft())
-    return jobs
-
-
 def _run(
-    queue: deque[Job], settings: dict[str, Any], count: int, under_way: OnProgress, lost: list
+    queue: deque[Job],
+    settings: dict[str, Any],
+    count: int,
+    most_pixels: int | None,
+    under_way: OnProgress,
+    lost: list,
 ) -> Generator[Report, None, None]:
     pool: dict[Any, _Worker] = {}
     try:
@@ -55,7 +55,8 @@ def _run(
                 pool[worker.pipe] = worker
             for worker in pool.values():
                 if queue and not worker.jobs:
-                    worker.give(take_batch(queue, count))
+                    running = [each.pixels() for each in pool.values()] if most_pixels else []
+                    worker.give(take_batch(queue, count, running, most_pixels))
             for pipe in wait(list(pool)):
                 if report := _receive(pool, pipe, queue, lost):
                     yield report
@@ -70,15 +71,22 @@ def _run(
 class _Worker:
     def __init__(self, settings: dict[str, Any], other_pipes: list[Any]) -> None:
         self.jobs: deque[Job] = deque()
-        self.share = 0.0
+        self.share, self.is_waiting = 0.0, False
         self.pipe, far_end = _CONTEXT.Pipe()
         arguments = (far_end, [self.pipe, *other_pipes], settings)
         self.process = _CONTEXT.Process(target=_work, args=arguments, daemon=True)
         self.process.start()
         far_end.close()
 
+    def pixels(self) -> int:
+        return max((job.pixels for job in self.jobs), default=0)
+
     def give(self, jobs: list[Job]) -> None:
+        """With none, it is left waiting for room, and gives back the memory that it has freed."""
+        if not jobs and self.is_waiting:
+            return
         self.jobs.extend(jobs)
+        self.is_waiting = not jobs
         with suppress(OSError):  # if it has died, the next read says so
             self.pipe.send(self.jobs)
 
@@ -122,7 +130,9 @@ def _work(pipe: Any, inherited: list[Any], settings: dict[str, Any]) -> None:
     with suppress(EOFError, OSError):
         try:
             while True:
-                for job in pipe.recv():
+                if not (jobs := pipe.recv()):
+                    release_freed_memory()
+                for job in jobs:
                     pipe.send(clean(job, pipe.send))
         except PatchwashError as error:
             pipe.send(error)

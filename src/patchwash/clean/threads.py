@@ -9,6 +9,7 @@ from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from threading import Event
 
+from patchwash.clean.admission import has_room
 from patchwash.clean.files import FileCleaner, OnProgress, Report
 from patchwash.clean.plan import Job
 
@@ -16,9 +17,13 @@ _SECONDS_PER_UPDATE = 0.25
 
 
 def in_threads(
-    queue: deque[Job], clean: FileCleaner, count: int, under_way: OnProgress
+    queue: deque[Job],
+    clean: FileCleaner,
+    count: int,
+    most_pixels: int | None,
+    under_way: OnProgress,
 ) -> Generator[Report, None, None]:
-    running: set[Future[Report]] = set()
+    running: dict[Future[Report], Job] = {}
     shares: dict[int, float] = {}
     stopped = Event()
 
@@ -37,9 +42,15 @@ def in_threads(
         try:
             while queue or running:
                 while queue and len(running) < count:
-                    running.add(pool.submit(work, queue.popleft()))
-                done, running = wait(running, _SECONDS_PER_UPDATE, FIRST_COMPLETED)
-                yield from (each.result() for each in done)
+                    if not has_room(
+                        queue[0], (job.pixels for job in running.values()), most_pixels
+                    ):
+                        break
+                    job = queue.popleft()
+                    running[pool.submit(work, job)] = job
+                for future in wait(running, _SECONDS_PER_UPDATE, FIRST_COMPLETED).done:
+                    del running[future]
+                    yield future.result()
                 under_way(sum(shares.copy().values()))
         finally:
             stopped.set()

@@ -25,8 +25,7 @@ def load_weights(build: Callable[[], Net], path: Path, kind: str) -> tuple[Net, 
     weights, info = load_tensors(path, kind)
     # A locator with a NaN anywhere finds nothing, which would pass for a clean picture.
     spreads = [each.sqrt() for name, each in weights.items() if name.endswith("running_var")]
-    threshold = torch.tensor(float(info.get("threshold", 0)))
-    if not all(each.isfinite().all() for each in (*weights.values(), *spreads, threshold)):
+    if not all(each.isfinite().all() for each in (*weights.values(), *spreads)):
         raise PatchwashError(f"the weights in {path} hold NaN or infinite values")
     with torch.random.fork_rng([]):  # the random start must not advance the user's random state
         net = build()

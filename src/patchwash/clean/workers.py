@@ -7,9 +7,10 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from patchwash.clean.admission import PIXELS_AT_ONCE, take_batch
 from patchwash.clean.files import FileCleaner, OnProgress, Report
 from patchwash.clean.plan import Job
-from patchwash.clean.processes import in_processes, take_batch
+from patchwash.clean.processes import in_processes
 from patchwash.clean.receipts import receipt_path
 from patchwash.clean.threads import in_threads
 from patchwash.cluster.connect import LOCAL, connected
@@ -38,6 +39,7 @@ def clean_files(
     queue = deque(job for job in jobs if not job.error)
     outputs, done, written = [job.output for job in queue], len(jobs) - len(queue), set()
     targets = [target for job in queue for target in job.targets]
+    most_pixels = None if workers else PIXELS_AT_ONCE
     if ray in (None, LOCAL):
         workers = min(workers or min(count_cores(), _DEFAULT_MOST), len(queue))
 
@@ -49,9 +51,9 @@ def clean_files(
     elif not workers or workers == 1:
         reports = (clean(job, under_way) for job in queue)
     elif device_of(clean.cleaner).type == "cpu":
-        reports = in_processes(queue, settings, workers, under_way)
+        reports = in_processes(queue, settings, workers, most_pixels, under_way)
     else:
-        reports = in_threads(queue, clean, workers, under_way)
+        reports = in_threads(queue, clean, workers, most_pixels, under_way)
     remove_partials(targets)  # those of a run that was killed
     try:
         with closing(reports):

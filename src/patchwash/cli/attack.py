@@ -18,11 +18,11 @@ from patchwash.cli.attack_table import (
     BY_LABELS,
     MINIMUM_NORM,
     keywords_for,
-    method_name,
     needs_gradients,
 )
 from patchwash.cli.console import format_share
 from patchwash.errors import PatchwashError, check_choice
+from patchwash.spelling import usual_spelling
 
 _METHOD_HELP = (
     f"Against classifiers: {', '.join(ATTACKS)}. Against object detectors or in 3D, with options "
@@ -44,9 +44,13 @@ def attack(
     through: shared.Through = None,
     eot_samples: Annotated[int | None, _count("Draws of a random model in each step.")] = None,
     eps: options.UsualEps = None,
-    norm: Annotated[str | None, typer.Option(help="linf, l2 or, for some attacks, l0.")] = None,
+    norm: Annotated[
+        str | None, typer.Option(help="Measure the change in linf, l2 or, for some, l0.")
+    ] = None,
     stealth: shared.Stealth = None,
-    steps: Annotated[int | None, _count("Each attack has its default.")] = None,
+    steps: Annotated[
+        int | None, _count("Steps of the search; each attack has its default.")
+    ] = None,
     step_size: shared.StepSize = None,
     restarts: Annotated[int | None, _count("Random starts; by default 1.")] = None,
     loss: Annotated[str | None, typer.Option(help="APGD's: ce or dlr.")] = None,
@@ -56,9 +60,9 @@ def attack(
         list[str] | None, typer.Option(help="The model to transfer from. Repeat for an ensemble.")
     ] = None,
     batch_size: Annotated[int | None, _count("Images in each step; by default 16.")] = None,
-    queries: Annotated[int | None, _count("At most, for each image.")] = None,
+    queries: Annotated[int | None, _count("The most model passes for each image.")] = None,
     patch: Annotated[Path | None, typer.Option(help="The picture to paste.")] = None,
-    patch_size: Annotated[int | None, _count("The side in pixels; by default 50.")] = None,
+    patch_size: Annotated[int | None, _count(f"{options.PATCH_SIZE_HELP} By default 50.")] = None,
     patch_count: Annotated[
         int | None, _count("On each image: copies of --patch, or parts of --patch-size's area.")
     ] = None,
@@ -72,7 +76,7 @@ def attack(
     shift: Annotated[float | None, _count("From the centre, as a share of the side.", 0)] = None,
     camera: Annotated[
         bool | None,
-        typer.Option("--camera", help="Add perspective, lighting, blur, noise and JPEG."),
+        typer.Option(help="Add perspective, lighting, blur, noise and JPEG."),
     ] = None,
     tv_weight: shared.TvWeight = None,
     print_weight: shared.PrintWeight = None,
@@ -87,7 +91,7 @@ def attack(
     """Attack a model that you own or may test. Saves the images, patches and results.json."""
     tunable = {name for names in ATTACKS.values() for name in names}
     given = {name: v for name, v in locals().items() if name in tunable and v is not None}
-    method = method_name(method)
+    method = usual_spelling(method)
     check_choice("attack", method, [*ATTACKS, *ROUTES])
     if method in ROUTES:
         raise PatchwashError(f"name the method before its options: patchwash attack {method} ...")

@@ -10,10 +10,10 @@ from patchwash.cli import options
 from patchwash.cli.attack_models import load_for_attack
 from patchwash.cli.attack_options import Backgrounds, Classifiers, Output
 from patchwash.cli.attack_output import IN_3D, Destination
+from patchwash.cli.attack_table import whole_levels
 from patchwash.cli.console import format_share, printable
 from patchwash.cli.pattern_options import settings_in_3d
 from patchwash.cli.render import Materials, TextureFile, chosen_meshes
-from patchwash.errors import PatchwashError
 
 
 def attack_mesh(
@@ -22,7 +22,8 @@ def attack_mesh(
     output: Output,
     data: Backgrounds = None,
     mesh: Annotated[
-        list[Path] | None, typer.Option(help="An OBJ file; by default the figure. Repeatable.")
+        list[Path] | None,
+        typer.Option(help="An OBJ file; by default the figure. Repeat it for several."),
     ] = None,
     texture: TextureFile = None,
     materials: Materials = True,
@@ -37,8 +38,7 @@ def attack_mesh(
     overwrite: options.Overwrite = False,
     **given: Any,
 ) -> None:
-    if eps is not None and int(255 * eps + 1e-4) < 1:
-        raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
+    eps = None if eps is None else whole_levels(eps)
     inputs = [*filter(None, [data, texture, given.get("printer")]), *(mesh or [])]
     destination = Destination(output, inputs, overwrite, IN_3D)
 

@@ -51,7 +51,7 @@ def load_sized(name: str, size: int, method: str, instead: str = "universal-patc
 
 
 def load_defense(name: str | None, device: "torch.device") -> "nn.Module | None":
-    from patchwash.audit.defenses import defense_by_name
+    from patchwash.attacks.named_defense import defense_by_name
 
     defense = defense_by_name(name) if name else None
     return None if defense is None else defense.to(device)

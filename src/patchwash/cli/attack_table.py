@@ -44,13 +44,6 @@ ATTACKS = {
     "substitute": ("queries", "steps", *_BALL),
 }
 BY_LABELS = ("boundary", "transfer", "substitute")
-ALIASES = {"cw": "carlini-wagner", "l-bfgs": "lbfgs", "least-likely-class": "least-likely"}
-ALIASES |= {"tshirt": "t-shirt", "tcega": "tc-ega", "logo3d": "logo-3d", "eot3d": "eot-3d"}
-
-
-def method_name(typed: str) -> str:
-    name = typed.lower().replace("_", "-")
-    return ALIASES.get(name, name)
 
 
 def parse_palette(text: str) -> tuple[tuple[float, ...], ...]:
@@ -71,6 +64,13 @@ def read_stencil(path: Path) -> Any:
     return (stencil.colours.mean(0) if stencil.outline.eq(1).all() else stencil.outline) > 0.5
 
 
+def whole_levels(eps: float) -> float:
+    """The part of a budget that an 8-bit picture can hold."""
+    if not (levels := int(eps * 255 + 1 / 8)):  # 0.031 means 8/255
+        raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
+    return levels / 255
+
+
 def needs_gradients(method: str) -> bool:
     return not {"patch", "queries", "source"} & {*ATTACKS[method]}
 
@@ -89,10 +89,9 @@ def keywords_for(method: str, given: dict[str, Any], shape: tuple[int, ...]) -> 
         norm = parse_norm(given.get("norm", "linf"))
         usual = 16 / 255 if method == "eot-image" else None
         keywords["eps"] = eps = chosen_eps(given.get("eps", usual), norm, shape)
-        if not (levels := int(eps * 255 + 1 / 8)):  # 0.031 means 8/255
-            raise PatchwashError("a change under 1/255 cannot be saved in an 8-bit picture")
+        whole = whole_levels(eps)
         if norm == "linf":
-            keywords["eps"] = levels / 255
+            keywords["eps"] = whole
     return keywords
 
 
@@ -104,8 +103,10 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     from patchwash.scene.pose import imagenet_patch_pose
 
     keywords = {k: v for k, v in given.items() if k not in (*_POSE, "print_size", "patch")}
-    count = keywords["copies" if method == "paste" else "patches"] = keywords.pop("patch_count", 1)
-    if given.keys() & set(_POSE):
+    count = keywords["patch_count" if method == "paste" else "patches"] = keywords.pop(
+        "patch_count", 1
+    )
+    if given.get("camera") or given.keys() & {"rotation", "shift"}:
         poses = {"paste": imagenet_patch_pose(count), "universal-patch": universal_pose(count)}
         pose = poses.get(method, Pose())
         if given.get("camera"):

@@ -30,7 +30,7 @@ def audit(
     defense: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"none, {', '.join(METHODS)}, guard, patchcleanser, your module:attribute, a "
+            help=f"none, {', '.join(METHODS)}, guard, patch-cleanser, your module:attribute, a "
             "hardened model.safetensors, or layers such as learned+model.safetensors. Repeat it "
             f"for several. By default {DEFAULT_METHOD} against patches, and otherwise none."
         ),
@@ -40,7 +40,8 @@ def audit(
     ] = "patch",
     eps: options.UsualEps = None,
     transfer: Annotated[
-        list[str] | None, typer.Option(help="Another model for the transfer matrix; repeatable.")
+        list[str] | None,
+        typer.Option(help="Another model for the transfer matrix. Repeat it for several."),
     ] = None,
     universal: Annotated[
         bool, typer.Option("--universal", help="Also train a universal perturbation.")
@@ -49,7 +50,7 @@ def audit(
         str | None, typer.Option(help="Also certify, by ibp, exact, lipschitz or pixel-dp.")
     ] = None,
     flag: Annotated[
-        list[Path] | None, typer.Option(help="A file from `train flag`; repeatable.")
+        list[Path] | None, typer.Option(help="A file from `train flag`. Repeat it for several.")
     ] = None,
     vae: Annotated[
         Path | None, typer.Option(help="A file from `train vae`, for angles to the manifold.")
@@ -62,10 +63,16 @@ def audit(
         int, typer.Option(min=1, help="Ready-made and random patches on each image.")
     ] = 1,
     patch_size: Annotated[
-        int | None, typer.Option(min=1, help="Of trained patches; by default 50 px at 224 px.")
+        int | None,
+        typer.Option(
+            min=1, help="A trained patch's side in pixels; by default 50 in an image of 224."
+        ),
     ] = None,
     target: options.Target = None,
-    top_k: Annotated[int | None, typer.Option(min=1, help="By default 3.")] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(min=1, help="Also count a label among this many best; by default 3."),
+    ] = None,
     label: Annotated[
         str | None,
         typer.Option("--class", help="Detectors: the class to hide; by default person."),
@@ -107,13 +114,13 @@ def audit(
     from patchwash.audit.run import run_audit
     from patchwash.models.hardware import pick_device
     from patchwash.models.load import load_classifier
-    from patchwash.models.load_detector import is_detector, load_detector
+    from patchwash.models.load_detector import load_model
 
     names = [name.strip() for each in defense or () for name in each.split(",")]
 
     def load(device: Any) -> Callable[..., Any]:
         """Each Ray worker calls this too, and so loads its own models."""
-        audited = load_detector(model) if is_detector(model) else load_classifier(model)
+        audited = load_model(model)
         others = {name: load_classifier(name).to(device) for name in transfer or ()}
         return partial(
             run_audit,

@@ -13,18 +13,17 @@ app = typer.Typer(no_args_is_help=True, help="Prove how accurate a model stays u
 _SLOW_BATCH, _BATCH = 8, 128
 
 
-@app.command("patch-cleanser")
-@app.command("patchcleanser", hidden=True)
-@app.command("patch_cleanser", hidden=True)
+@app.command()
 def patch_cleanser(
     model: options.Model,
     data: options.Data,
-    patch_size: Annotated[
-        int, typer.Option(min=1, help="The patch's side, in pixels of the model's input.")
-    ] = 32,
-    patches: Annotated[int, typer.Option(min=1, max=2, help="How many patches at once.")] = 1,
+    patch_size: options.PatchSize = 32,
+    patch_count: Annotated[int, typer.Option(min=1, max=2, help="How many patches at once.")] = 1,
     masks_per_side: Annotated[
-        int | None, typer.Option(min=1, help="By default 6 for one patch and 4 for two.")
+        int | None,
+        typer.Option(
+            min=1, help="Masks along each side; by default 6 for one patch and 4 for two."
+        ),
     ] = None,
     limit: options.Limit = None,
     output: Output = None,
@@ -37,7 +36,9 @@ def patch_cleanser(
     from patchwash.certify.certificate import votes
 
     classifier = run.classifier
-    defense = PatchCleanser(classifier, patch_size, masks_per_side=masks_per_side, patches=patches)
+    defense = PatchCleanser(
+        classifier, patch_size, masks_per_side=masks_per_side, patch_count=patch_count
+    )
 
     def columns(images: Any, labels: Any) -> dict[str, Any]:
         result = defense.certify(images, labels)
@@ -48,11 +49,11 @@ def patch_cleanser(
         _SLOW_BATCH,
         method="patch-cleanser",
         patch_size=patch_size,
-        patches=patches,
+        patch_count=patch_count,
         masks_per_side=defense.masks_per_side,
         mask_color=defense.mask_color,
     )
-    threat = "one upright square patch" if patches == 1 else "two upright square patches"
+    threat = "one upright square patch" if patch_count == 1 else "two upright square patches"
     run.report("PatchCleanser", f"{threat} of up to {patch_size} px")
 
 
@@ -144,9 +145,7 @@ def lipschitz(
     print("", *map(printable, str(bounds).splitlines()), sep="\n")
 
 
-@app.command("pixel-dp")
-@app.command("pixeldp", hidden=True)
-@app.command("pixel_dp", hidden=True)
+@app.command()
 def pixel_dp(
     model: options.Model,
     data: options.Data,
@@ -157,7 +156,9 @@ def pixel_dp(
     norm: Annotated[
         str | None, typer.Option(help="l2 or l1; by default l2, or l1 for Laplace noise.")
     ] = None,
-    draws: Annotated[int, typer.Option(min=1, help="For each image. More certify further.")] = 1000,
+    draws: Annotated[
+        int, typer.Option(min=1, help="Noisy passes for each image. More certify further.")
+    ] = 1000,
     confidence: Annotated[float, typer.Option(help="Of each image's certificate.")] = 0.999,
     limit: options.Limit = None,
     seed: options.Seed = 0,

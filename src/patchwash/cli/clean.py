@@ -32,7 +32,11 @@ def clean(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line per file.")] = False,
     overwrite: options.Overwrite = False,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Files at once; by default one per core, up to 8.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="Files at once; by default one per core, up to 8 and to 100 MP in all.",
+        ),
     ] = None,
     ray: Ray = None,
     device: options.Device = "auto",

@@ -11,10 +11,10 @@ import typer
 from patchwash.allocator import keep_freed_memory
 from patchwash.cli import attack, audit, certify, clean, demo, export, inspect, render, train
 from patchwash.cli.attack_routes import ROUTES
-from patchwash.cli.attack_table import method_name
 from patchwash.cli.console import print_error, print_note
 from patchwash.cli.failures import failure_of
 from patchwash.cli.pattern_options import with_options
+from patchwash.spelling import usual_spelling
 from patchwash.version import __version__
 
 _new_app = partial(
@@ -22,7 +22,10 @@ _new_app = partial(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": usual_spelling,
+    },
 )
 app = _new_app(no_args_is_help=True)
 app.command()(demo.demo)
@@ -53,15 +56,15 @@ def _options(
 
 
 def _run(arguments: list[str]) -> None:
-    match arguments:
-        case ["attack", typed, *rest] if (method := method_name(typed)) in ROUTES:
+    match [usual_spelling(word) for word in arguments[:2]]:
+        case ["attack", method] if method in ROUTES:
             function, groups, summary = ROUTES[method]
             routed = _new_app()
             routed.command(
                 help=f"{summary} For models that you own or may test.",
                 context_settings=app.info.context_settings,
             )(with_options(function, method, *groups))
-            routed(rest, prog_name=f"patchwash attack {method}")
+            routed(arguments[2:], prog_name=f"patchwash attack {method}")
         case _:
             app(arguments, prog_name="patchwash")
 

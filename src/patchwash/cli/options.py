@@ -53,6 +53,8 @@ Target = Annotated[str | None, typer.Option(help="The class to aim at, by index 
 DATA_HELP = "Class folders, a folder with labels.csv, or MNIST-style IDX files."
 Data = Annotated[Path, typer.Option(help=DATA_HELP)]
 Limit = Annotated[int | None, typer.Option(min=1, help="Use at most this many images.")]
+PATCH_SIZE_HELP = "The patch's side, in pixels of the model's input."
+PatchSize = Annotated[int, typer.Option(min=1, help=PATCH_SIZE_HELP)]
 
 
 def parse_eps(text: str) -> float:

@@ -26,7 +26,7 @@ def option(kind: type, help: str, metavar: str | None = None, flag: str = "") ->
 
 
 SEARCH: Group = {
-    "steps": option(int, "By default 300, and 500 for logo-3d."),
+    "steps": option(int, "Steps of the search; by default 300, and 500 for logo-3d."),
     "warm_up": option(int, "Cheap steps before those, which only overdrive the backbone."),
     "batch_size": option(int, "Scenes in each step; by default 8, and 4 in 3D."),
     "step_size": shared.StepSize,
@@ -99,13 +99,13 @@ LOGO: Group = {
     "resolution": option(int, "The whole texture's width in pixels; by default 256."),
 }
 ON_MESH: Group = {
-    "steps": option(int, "By default 200."),
+    "steps": option(int, "Steps of the search; by default 200."),
     "batch_size": option(int, "Views in each step; by default 4."),
     "lab_weight": option(float, "The weight of the Lab distance; by default 0.05."),
     "resolution": option(int, "The longer side of each texture's change; by default 256."),
-    "azimuth": option(str, "In degrees; by default 0,360.", "FROM,TO"),
-    "elevation": option(str, "By default -15,45.", "FROM,TO"),
-    "roll": option(str, "By default -15,15.", "FROM,TO"),
+    "azimuth": option(str, "Degrees around; by default 0,360.", "FROM,TO"),
+    "elevation": option(str, "Degrees above the level; by default -15,45.", "FROM,TO"),
+    "roll": option(str, "Degrees around the line of sight; by default -15,15.", "FROM,TO"),
     "distance": option(str, "Where 1 just fits the object; by default 0.85,1.2.", "FROM,TO"),
     "camera": option(bool, "Add blur and JPEG to the errors of colour and noise, or drop all."),
     "printer": ON_BOXES["printer"],

@@ -46,7 +46,7 @@ def render(
     ] = None,
     mesh: Annotated[
         list[Path] | None,
-        typer.Option(help="An OBJ file to draw instead of the figure. Repeatable."),
+        typer.Option(help="An OBJ file to draw instead of the figure. Repeat it for several."),
     ] = None,
     materials: Materials = True,
     pose: Annotated[str | None, typer.Option(help="The figure's pose, such as walking.")] = None,
@@ -126,8 +126,8 @@ def _background(text: str, width: int, height: int) -> "Tensor":
     from PIL import Image, ImageColor, ImageOps
     from torchvision.transforms.functional import to_tensor
 
+    from patchwash.data.pictures import read_image
     from patchwash.images import to_picture
-    from patchwash.scene.obj_file import read_image
 
     if Path(text).is_file():
         return to_tensor(ImageOps.fit(to_picture(read_image(Path(text))), (width, height)))
@@ -145,8 +145,9 @@ def chosen_meshes(
     texture: Path | None,
     tile: float | None,
 ) -> list["Mesh"]:
+    from patchwash.data.pictures import read_image
     from patchwash.scene.figure import BUILDS, POSES, Figure
-    from patchwash.scene.obj_file import load_meshes, read_image
+    from patchwash.scene.obj_file import load_meshes
     from patchwash.scene.textures import UVTexture
 
     if not (paths or materials):

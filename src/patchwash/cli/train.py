@@ -13,15 +13,9 @@ from patchwash.cli import (
     train_vae,
 )
 
-
-def _usual_spelling(name: str) -> str:
-    return name.lower().replace("_", "-").replace("pixeldp", "pixel-dp")
-
-
 app = typer.Typer(
     no_args_is_help=True,
     help="Train models and cleaners, alone or under torchrun. Repeat a stopped run to resume it.",
-    context_settings={"token_normalize_func": _usual_spelling},
 )
 app.command()(train_models.classifier)
 app.command()(train_models.adversarial)

@@ -65,7 +65,10 @@ def pixel_dp(
         ),
     ] = None,
     epochs: Annotated[
-        int | None, typer.Option(min=1, help=f"By default {_NOISY_EPOCHS}, or fewer to fine-tune.")
+        int | None,
+        typer.Option(
+            min=1, help=f"Passes over the data; by default {_NOISY_EPOCHS}, or fewer to fine-tune."
+        ),
     ] = None,
     batch_size: training.BatchSize = None,
     learning_rate: training.LearningRate = None,

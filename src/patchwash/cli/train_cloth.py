@@ -20,7 +20,11 @@ def cloth(
     method: Annotated[str, typer.Option(help=f"How to train it: {' or '.join(_STEPS)}.")] = "wgan",
     steps: Annotated[
         int | None,
-        typer.Option(min=1, help=f"By default {_STEPS['wgan']}, or {_STEPS['vae']} for a VAE."),
+        typer.Option(
+            min=1,
+            help=f"Batches to learn from; by default {_STEPS['wgan']}, or {_STEPS['vae']} "
+            "for a VAE.",
+        ),
     ] = None,
     batch_size: training.Batch = 24,
     seed: options.Seed = 0,

@@ -15,7 +15,7 @@ def detector(
     output: training.Output,
     classes: Annotated[
         list[str] | None,
-        typer.Option("--class", help="A class to find; repeatable. By default, all named ones."),
+        typer.Option("--class", help="A class to find; by default all. Repeat it for several."),
     ] = None,
     steps: training.Steps = 2000,
     batch_size: training.Batch = 8,

@@ -1,5 +1,6 @@
 """`patchwash train flag`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +10,13 @@ from patchwash.cli import options, training
 
 def flag(
     model: options.Model,
-    data: options.Data,
+    data: Annotated[
+        Path,
+        typer.Option(
+            help=f"Images that the model was not trained on. {options.DATA_HELP} Of IDX files, "
+            "the training split fits the flag, and the end of the test split calibrates it."
+        ),
+    ],
     output: training.Output,
     method: Annotated[
         str, typer.Option(help="subnetwork, density, uncertainty, combined, pca or blur.")
@@ -20,7 +27,7 @@ def flag(
     eps: Annotated[
         float | None, options.eps_option("Of the attacks that subnetwork and combined learn from.")
     ] = None,
-    norm: Annotated[str | None, typer.Option(help="Theirs: linf (the default) or l2.")] = None,
+    norm: Annotated[str | None, typer.Option(help="Of --eps: linf (the default) or l2.")] = None,
     layer: Annotated[
         str | None, typer.Option(help="The layer that a subnetwork reads; by default an early one.")
     ] = None,
@@ -31,7 +38,9 @@ def flag(
         float | None,
         typer.Option(help="Fix that attack's weight on the flag, from 0 to 1. Implies --dynamic."),
     ] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="Of a subnetwork's training.")] = None,
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="Passes over the data, for a subnetwork.")
+    ] = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,

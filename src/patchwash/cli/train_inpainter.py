@@ -14,7 +14,7 @@ def inpainter(
     batch_size: training.Batch = 8,
     features: Annotated[
         str, typer.Option(help="The timm model whose features the fill should keep, or 'none'.")
-    ] = "resnet18.tv_in1k",
+    ] = "timm/resnet18.tv_in1k",
     seed: options.Seed = 0,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,

@@ -30,7 +30,10 @@ def locator(
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(min=1, help=f"By default {_STEPS}, or {_TUNING_STEPS} to fine-tune."),
+        typer.Option(
+            min=1,
+            help=f"Batches to learn from; by default {_STEPS}, or {_TUNING_STEPS} to fine-tune.",
+        ),
     ] = None,
     pool: Annotated[
         int | None,
@@ -49,7 +52,7 @@ def locator(
     model: Annotated[
         list[str] | None,
         typer.Option(
-            help="The classifiers to make them against; repeatable. Rounds take the first."
+            help="The classifiers to attack. Repeat it for several; rounds take the first."
         ),
     ] = None,
     seed: options.Seed = 0,

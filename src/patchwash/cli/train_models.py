@@ -26,9 +26,12 @@ _METHODS = {
 
 Epochs = Annotated[
     int | None,
-    typer.Option(min=1, help=f"By default {_EPOCHS}, or {_FEW_EPOCHS} to fine-tune or with FGSM."),
+    typer.Option(
+        min=1,
+        help=f"Passes over the data; by default {_EPOCHS}, or {_FEW_EPOCHS} to fine-tune or "
+        "with FGSM.",
+    ),
 ]
-_PATCH_HELP = "The patch's side, in pixels of the model's input."
 
 
 def classifier(
@@ -64,14 +67,14 @@ def adversarial(
     data: options.Data,
     output: training.Output,
     model: training.Start = training.NET,
-    method: Annotated[str, typer.Option(help=f"{', '.join(_METHODS)}.")] = "pgd",
+    method: Annotated[str, typer.Option(help=f"The attack: {', '.join(_METHODS)}.")] = "pgd",
     eps: options.UsualEps = None,
-    norm: Annotated[str | None, typer.Option(help="linf (the default) or l2.")] = None,
+    norm: Annotated[str | None, typer.Option(help="Of --eps: linf (the default) or l2.")] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, help=f"Attack steps at the end; by default {_STEPS}.")
     ] = None,
     patch_size: Annotated[
-        int | None, typer.Option(min=1, help=f"{_PATCH_HELP} By default {_PATCH_SIZE}.")
+        int | None, typer.Option(min=1, help=f"{options.PATCH_SIZE_HELP} By default {_PATCH_SIZE}.")
     ] = None,
     lipschitz: training.Lipschitz = 0.0,
     epochs: Epochs = None,
@@ -121,8 +124,10 @@ def masked(
     data: options.Data,
     output: training.Output,
     model: training.Start = training.NET,
-    patch_size: Annotated[int, typer.Option(min=1, help=_PATCH_HELP)] = _PATCH_SIZE,
-    masks_per_side: Annotated[int, typer.Option(min=1, help="As it will be certified.")] = 6,
+    patch_size: options.PatchSize = _PATCH_SIZE,
+    masks_per_side: Annotated[
+        int, typer.Option(min=1, help="Masks along each side, as it will be certified.")
+    ] = 6,
     lipschitz: training.Lipschitz = 0.0,
     epochs: Epochs = None,
     batch_size: training.BatchSize = None,

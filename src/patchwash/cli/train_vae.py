@@ -25,7 +25,10 @@ def vae(
     ] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 15,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, help=f"By default {_BATCH_SIZE}, or less for few images.")
+        int | None,
+        typer.Option(
+            min=1, help=f"{training.BATCH_HELP} By default {_BATCH_SIZE}, or less for few images."
+        ),
     ] = None,
     learning_rate: Annotated[float, typer.Option(min=0, help="At its peak.")] = 0.01,
     limit: options.Limit = None,

@@ -12,6 +12,7 @@ import typer
 from patchwash.cli import options
 from patchwash.cli.console import progress_bar
 from patchwash.errors import PatchwashError, check_choice
+from patchwash.spelling import usual_spelling
 
 if TYPE_CHECKING:
     import torch
@@ -35,10 +36,11 @@ Start = Annotated[
     ),
 ]
 Steps = Annotated[int, typer.Option(min=1, help="Batches to learn from.")]
-Batch = Annotated[int, typer.Option(min=1, help="Images in a step, of all processes together.")]
+BATCH_HELP = "Images in each step, of all processes together."
+Batch = Annotated[int, typer.Option(min=1, help=BATCH_HELP)]
 BatchSize = Annotated[
     int | None,
-    typer.Option(min=1, help="Of all processes together; by default 128, or 16 above 64 px."),
+    typer.Option(min=1, help=f"{BATCH_HELP} By default 128, or 16 above 64 px."),
 ]
 LearningRate = Annotated[
     float | None,
@@ -84,9 +86,9 @@ def unless_none(name: str) -> str | None:
 
 
 def is_new(model: str) -> bool:
-    from patchwash.models.model_file import NETS, net_name
+    from patchwash.models.model_file import NETS
 
-    return net_name(model) in NETS
+    return usual_spelling(model) in NETS
 
 
 def prepare(

@@ -10,9 +10,8 @@ from torch import Tensor
 from patchwash.data.box_classes import translate_classes
 from patchwash.data.box_layouts import list_boxed
 from patchwash.data.objects import BoxListing, Objects
-from patchwash.data.pictures import describe_failure, read_rgb
+from patchwash.data.pictures import describe_failure, read_image
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.images import as_float
 
 __all__ = ["BoxedImages", "Objects", "load_boxed"]
 
@@ -27,7 +26,7 @@ class _Images(Sequence[Tensor]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return _Images(self.paths[index])
-        return as_float(torch.from_numpy(read_rgb(self.paths[index]).transpose(2, 0, 1).copy()))
+        return read_image(self.paths[index])
 
 
 class BoxedImages:

@@ -1,7 +1,7 @@
 """The true objects in a picture, and how a label file lists them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +17,6 @@ class Objects:
     def of(self, label: int) -> Tensor:
         """The boxes of one class, without its crowds."""
         return self.boxes[(self.labels == label) & ~self.crowd]
-
-    def ignoring(self, which: Tensor) -> "Objects":
-        """The same objects, with those of a boolean mask scored as crowds are."""
-        return replace(self, crowd=self.crowd | which)
 
 
 @dataclass(frozen=True)

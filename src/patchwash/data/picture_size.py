@@ -1,5 +1,8 @@
 """A picture's size and orientation as `read_rgb` will find them, without decoding it."""
 
+import math
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,3 +53,13 @@ def _read_header(path: Path) -> tuple[int, int, int]:
         return picture.width, picture.height, picture.orientation
     with Image.open(path) as image:
         return *image.size, read_orientation(image.info.get("exif"), image.info.get("xmp"))
+
+
+def declared_pixels(path: Path) -> int:
+    """Of all its frames. 0 if it is damaged, which whoever decodes it will report."""
+    with warnings.catch_warnings(action="ignore"):
+        with suppress(Exception), Image.open(path) as image:  # this reads little of a large file
+            return image.width * image.height * getattr(image, "n_frames", 1)
+        with suppress(PatchwashError):
+            return math.prod(read_size(path)[:2])
+    return 0

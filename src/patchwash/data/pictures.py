@@ -6,10 +6,13 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from patchwash.data.formats.picture import Picture
 from patchwash.data.kinds import HEAD_BYTES, PICTURES, kind_of_content
 from patchwash.errors import PatchwashError, check_extra, lack_of_memory
+from patchwash.images import as_float
 
 PICTURE_ENDINGS = {ending for endings in PICTURES.values() for ending in endings}
 
@@ -44,6 +47,11 @@ def read_rgb(path: Path) -> np.ndarray:
     except Exception as error:  # each decoder has errors of its own
         raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
     return pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
+
+
+def read_image(path: Path) -> Tensor:
+    """Any picture as 3 x H x W."""
+    return as_float(torch.from_numpy(read_rgb(path).transpose(2, 0, 1).copy()))
 
 
 def describe_failure(error: Exception) -> str:

@@ -11,9 +11,9 @@ from patchwash.errors import PatchwashError, check_at_least
 from patchwash.guard.inquest import Inquest
 from patchwash.guard.windows import Windows
 from patchwash.images import check_images
-from patchwash.models.classifier import unsqueezed
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import device_of, weight_of
+from patchwash.models.logits import checked_logits
 from patchwash.models.search import Forward, in_own_precision
 
 
@@ -79,10 +79,4 @@ class Guard(nn.Module):
         return Inquest(forward, self.filler, Windows.covering(images, self.patch_size))
 
     def _logits(self, images: Tensor) -> Tensor:
-        logits = unsqueezed(in_own_precision(self.model)(images), len(images))
-        if logits.ndim != 2 or logits.shape[1] < 2:
-            raise PatchwashError(
-                "the model must return N x classes logits with at least two classes, "
-                f"not {tuple(logits.shape)}"
-            )
-        return logits
+        return checked_logits(in_own_precision(self.model)(images), len(images))

@@ -9,7 +9,6 @@ from torch.nn import functional
 from patchwash.data.preprocess import Preprocess
 from patchwash.images import as_float, to_grey
 from patchwash.models.hardware import device_of
-from patchwash.models.logits import unsqueezed as unsqueezed
 
 
 class Classifier(nn.Module):

@@ -38,10 +38,6 @@ class Candidates:
         return self.object_logits.sigmoid()
 
     @property
-    def class_scores(self) -> Tensor:
-        return self.class_logits.sigmoid()
-
-    @property
     def scores(self) -> Tensor:
         return self.score_logits.sigmoid()
 
@@ -71,11 +67,14 @@ class Detector(nn.Module, ABC):
     def candidates(self, images: Tensor) -> Candidates:
         """The boxes of a batch before thresholds and NMS."""
 
-    def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
-        """A faster stand-in for `candidates`, to search with on images like `sample`."""
-        return self.candidates
+    def quick_copy(self, sample: Tensor, bfloat16: bool) -> "Detector":
+        """A faster stand-in, to search with on images like `sample`."""
+        return self
 
-    def quick_features(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Tensor] | None:
+    def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
+        return self.quick_copy(sample, bfloat16).candidates
+
+    def features_of_cutouts(self, sample: Tensor) -> Callable[[Tensor], Tensor] | None:
         """Its backbone's middle, if that can be reached, on cut-outs of images like `sample`."""
         return None
 

@@ -23,12 +23,12 @@ from patchwash.models.model_file import (
     build,
     built_to_fit,
     load_weights,
-    net_name,
     with_origin,
 )
 from patchwash.models.onnx_model import load_onnx
 from patchwash.models.user_code import as_classifier, load_attribute
 from patchwash.models.zoo import TIMM_SOURCES, load_timm, load_torchvision
+from patchwash.spelling import usual_spelling
 
 WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".h5", ".keras")
 DETECTOR_KIND = "a detector"
@@ -52,7 +52,7 @@ def load_classifier(name: str | Path) -> Classifier:
     if ending == ".onnx":
         with isolated(f"cannot load {name}"), quiet():
             return load_onnx(path)
-    if net_name(name) in NETS:
+    if usual_spelling(name) in NETS:
         raise PatchwashError(f"{name} has no weights yet: make some with `patchwash train`")
     return _load_from_library(name)
 

@@ -28,6 +28,7 @@ from patchwash.models.per_class_vae import PerClassVae
 from patchwash.models.pixel_dp import PixelDP, find_pixel_dp
 from patchwash.models.small_nets import small_cnn, small_mlp
 from patchwash.models.vae import Vaes
+from patchwash.spelling import usual_spelling
 
 KIND = "a classifier"
 _NOISE = "pixel_dp/"
@@ -43,18 +44,14 @@ NETS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-def net_name(name: str) -> str:
-    return name.lower().replace("_", "-")
-
-
 def new_classifier(
     data: str | Path, net: str = "small-cnn", *, seed: int = 0, **settings: Any
 ) -> Classifier:
     """An untrained net of `NETS`, sized for the pictures and classes at the path `data`."""
-    check_choice("net", net_name(net), NETS)
+    check_choice("net", usual_spelling(net), NETS)
     preprocess, class_names, classes = describe_listing(list_labelled(Path(data), training=True))
     origin = {
-        "net": net_name(net),
+        "net": usual_spelling(net),
         "settings": settings,
         "classes": classes,
         "class_names": class_names,

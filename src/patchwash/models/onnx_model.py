@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from patchwash.data.preprocess import Preprocess
-from patchwash.errors import PatchwashError
+from patchwash.errors import PatchwashError, check_extra
 from patchwash.images import as_float
 from patchwash.models.classifier import Classifier
 
@@ -73,10 +73,9 @@ class OnnxNet(nn.Module):
 def load_onnx(path: Path) -> Classifier:
     if not path.is_file():
         raise PatchwashError(f"{path} does not exist")
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise PatchwashError(f"{path} needs ONNX Runtime: pip install 'patchwash[onnx]'") from error
+    check_extra("onnx", str(path))
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
     options.intra_op_num_threads = torch.get_num_threads()

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import torch
@@ -28,6 +28,7 @@ class WrappedDetector(Detector):
         super().__init__(name, class_names)
         self.net, self.training = net, False
         self.size: int | None = None  #: the short side that `net` sees, if not the library's choice
+        self._is_private = False  #: a quick copy, which is frozen for good
 
     @abstractmethod
     def _detect(self, images: Tensor, threshold: float | None) -> list[Detections]:
@@ -40,7 +41,8 @@ class WrappedDetector(Detector):
     def _running(self) -> Iterator[None]:
         """What a library cached in inference mode would break every later gradient."""
         wanted = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(wanted), frozen(self.net):
+        held = nullcontext() if self._is_private else frozen(self.net)
+        with torch.inference_mode(False), torch.set_grad_enabled(wanted), held:
             yield
 
     @torch.no_grad()
@@ -53,19 +55,12 @@ class WrappedDetector(Detector):
             blank = vars(self.candidates(images.new_zeros(1, *images.shape[1:])))
             return Candidates(**{key: each[:0] for key, each in blank.items() if each is not None})
         with self._running():
-            return self._mended_candidates(images)
-
-    def _mended_candidates(self, images: Tensor) -> Candidates:
-        found = self._candidates(_rgb(images))
+            found = self._candidates(_rgb(images))
         mend_batch_norms(images, *vars(found).values())
         return found
 
-    def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
-        twin = self._quick_copy(sample, bfloat16)
-        return self.candidates if twin is self else twin._mended_candidates
-
-    def quick_features(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Tensor] | None:
-        twin = copy.copy(self._quick_copy(sample, bfloat16))
+    def features_of_cutouts(self, sample: Tensor) -> Callable[[Tensor], Tensor] | None:
+        twin = copy.copy(self)
         layers = [each for each in twin.net.modules() if isinstance(each, nn.Conv2d)]
         whole = inner_features(layers, partial(twin.candidates, sample[:1]))
         if whole is None:
@@ -82,12 +77,13 @@ class WrappedDetector(Detector):
         return features
 
     @torch.inference_mode(False)
-    def _quick_copy(self, sample: Tensor, bfloat16: bool) -> "WrappedDetector":
+    def quick_copy(self, sample: Tensor, bfloat16: bool) -> "WrappedDetector":
         sample = _rgb(sample[:1].detach()).clone()
         with suppress(Exception):  # networks may refuse to be copied or changed, in any way
             expected = probe_gradient(self._summary, sample)
             for twin in self._copies(sample, bfloat16):
                 if agrees(twin._summary, sample, expected):
+                    twin._is_private = True
                     return twin
         return self
 

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 import trimesh
-from torch import Tensor
 from trimesh.exchange.obj import load_obj, parse_mtl
 
-from patchwash.data.pictures import describe_failure, read_rgb
+from patchwash.data.pictures import describe_failure, read_image
 from patchwash.errors import PatchwashError
-from patchwash.images import as_float
 from patchwash.scene.mesh import Mesh
 from patchwash.scene.polygon import triangulate
 from patchwash.scene.textures import Texture, UVTexture, VertexTexture
@@ -49,11 +47,6 @@ def load_meshes(path: Path | str, materials: bool = True) -> list[Mesh]:
     except Exception as error:  # trimesh raises whatever NumPy does
         raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
     return meshes
-
-
-def read_image(path: Path) -> Tensor:
-    """Any picture as 3 x H x W."""
-    return as_float(torch.from_numpy(read_rgb(path).transpose(2, 0, 1).copy()))
 
 
 def _tidy(path: Path) -> str:

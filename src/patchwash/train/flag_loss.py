@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from patchwash.attacks.batch import Batch
 from patchwash.errors import PatchwashError
-from patchwash.flag.adversary import REACH, dynamic_step, slopes
+from patchwash.flag.adversary import dynamic_move, slopes
 from patchwash.flag.base import Flag
 from patchwash.flag.subnetwork import Subnetwork
 from patchwash.models.frozen import frozen
@@ -53,11 +53,11 @@ class FlagLoss:
         sigma = current.new_tensor(self.sigma or 0)
         if self.dynamic and self.sigma is None:
             sigma = torch.rand(len(batch)).to(current)
+        move = dynamic_move(ball, current, sigma, _ATTACK_STEPS)
         with frozen(flag):
-            for _ in range(_ATTACK_STEPS):
+            for step in range(_ATTACK_STEPS):
                 here = slopes(flag, current, batch, of_score=bool(sigma.any()))
                 if not here.of_gap.any():
                     raise PatchwashError("the model has no gradient by its input to attack along")
-                step = dynamic_step(ball, here, sigma) * REACH * ball.eps / _ATTACK_STEPS
-                current = ball.project(current - step, batch.images.float())
+                current = move(current, here, step)
         return current

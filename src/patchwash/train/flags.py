@@ -36,7 +36,7 @@ _SETTINGS = {
 
 
 def fit_flag(
-    kind: str,
+    method: str,
     model: nn.Module,
     data: Data,
     *,
@@ -52,11 +52,14 @@ def fit_flag(
     output: str | os.PathLike[str] | None = None,
     on_progress: Progress | None = None,
 ) -> Flag:
-    """A calibrated flag of this kind. See docs/flags.md.
+    """A calibrated flag. See docs/harden.md.
+
+    The model must not have been trained on `data`, since the flag is calibrated on part of it. Of
+    a folder of IDX files, the training split fits it and the end of the test split calibrates it.
 
     With `output` it is saved there, and repeating a subnetwork's stopped training resumes it.
     """
-    check_choice("flag", kind := kind.lower(), KINDS)
+    check_choice("flag", kind := method.lower(), KINDS)
     given = eps, norm, layer, dynamic or None, sigma, epochs
     for name, value in zip(_SETTINGS["subnetwork"], given, strict=True):
         if value is not None and name not in _SETTINGS.get(kind, ()):
@@ -71,16 +74,18 @@ def fit_flag(
             f"a flag with a false-alarm rate of {false_alarms:g} takes at least "
             f"{least + _LEAST_FITTED} images, not {len(images)}: add some, or allow more alarms"
         )
-    count = len(images) - max(least, min(wanted, len(images) // 3))
+    unseen = _test_split(model, data, images, least) or images
+    held_out = range(len(unseen))[-max(least, min(wanted, len(unseen) // 3)) :]
+    count = held_out.start if unseen is images else min(len(images), _MOST_FITTED)
     shape, norm = tuple(images[0][0].shape), parse_norm(norm or "linf")
     loss = FlagLoss(chosen_eps(eps, norm, shape), norm, dynamic, sigma)
     checkpoint = None
 
-    def batches(rows: range, label: str) -> Iterator[tuple[Tensor, Tensor]]:
-        size = pass_size(images.stack([0]))
+    def batches(source: LabelledImages, rows: range, label: str) -> Iterator[tuple[Tensor, Tensor]]:
+        size = pass_size(source.stack([0]))
         for first in range(0, len(rows), size):
             some = rows[first : first + size]
-            yield images.stack(some), torch.tensor(images.labels[some.start : some.stop])
+            yield source.stack(some), torch.tensor(source.labels[some.start : some.stop])
             if on_progress:
                 on_progress(first + len(some), len(rows), label)
 
@@ -91,18 +96,35 @@ def fit_flag(
         )
         with flag.seeded(seed):
             known = count - min(_MOST_WEIGHED, count // 3) if kind == "combined" else count
-            flag.learn(batches(range(known), "Reading"))
+            flag.learn(batches(images, range(known), "Reading"))
             if isinstance(flag, Combined):
-                _weigh(flag, batches(range(known, count), "Attacking"), loss, seed)
+                _weigh(flag, batches(images, range(known, count), "Attacking"), loss, seed)
             if isinstance(flag, Subnetwork):
                 fitted = images.first(count)
                 checkpoint = _train(flag, fitted, loss, epochs, seed, workers, path, on_progress)
-            held_out = batches(range(count, len(images)), "Calibrating")
-            flag.calibrate((clean for clean, _ in held_out), false_alarms)
+            clean = (each for each, _ in batches(unseen, held_out, "Calibrating"))
+            flag.calibrate(clean, false_alarms)
     if path:
         finish = checkpoint.finish if checkpoint else team.by_leader
         finish(lambda: save(flag, path))
     return flag.requires_grad_(False).eval()
+
+
+def _test_split(
+    model: nn.Module, data: Data, training: LabelledImages, least: int
+) -> LabelledImages | None:
+    """If the data has one. A model is surer of what it learnt from, which hides false alarms."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    test = load_data_for(model, data, check_accuracy=False)
+    if test.names[0] == training.names[0]:
+        return None
+    if len(test) < least:
+        raise PatchwashError(
+            f"calibrating at this false-alarm rate takes {least} test images, not {len(test)}: "
+            "add some, or allow more alarms"
+        )
+    return test
 
 
 def _train(

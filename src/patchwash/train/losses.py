@@ -5,6 +5,7 @@ Random choices come from torch's global generator, as dropout's do.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -41,8 +42,21 @@ def check_pixel_budget(eps: float) -> None:
         )
 
 
+class _AttackedLoss(ABC):
+    def __call__(
+        self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
+    ) -> Tensor:
+        return cross_entropy(model, self.attack(model, images, labels, progress), labels)
+
+    @abstractmethod
+    def attack(
+        self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
+    ) -> Tensor:
+        """The images to learn from."""
+
+
 @dataclass(frozen=True)
-class PgdLoss:
+class PgdLoss(_AttackedLoss):
     """Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks" (2018)."""
 
     eps: float
@@ -55,15 +69,9 @@ class PgdLoss:
         if parse_norm(self.norm) == "linf":
             check_pixel_budget(self.eps)
 
-    def __call__(
-        self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
-    ) -> Tensor:
-        return cross_entropy(model, self.attack(model, images, labels, progress), labels)
-
     def attack(
         self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
     ) -> Tensor:
-        """The images to learn from."""
         check_images(images)
         ball = Ball(self.eps * min(1, progress / _WARM_UP), parse_norm(self.norm))
         start = ball.init(images, torch.default_generator)
@@ -79,7 +87,7 @@ class FgsmLoss(PgdLoss):
 
 
 @dataclass(frozen=True)
-class PatchLoss:
+class PatchLoss(_AttackedLoss):
     """A square patch for each image, at a random place: Rao, Stutz and Schiele (2020)."""
 
     patch_size: int
@@ -88,15 +96,9 @@ class PatchLoss:
     def __post_init__(self) -> None:
         check_at_least(1, patch_size=self.patch_size, steps=self.steps)
 
-    def __call__(
-        self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
-    ) -> Tensor:
-        return cross_entropy(model, self.attack(model, images, labels, progress), labels)
-
     def attack(
         self, model: nn.Module, images: Tensor, labels: Tensor, progress: float = 1.0
     ) -> Tensor:
-        """The images to learn from."""
         check_images(images)
         patch, generator = Patches(make_outline("square", self.patch_size)), torch.default_generator
         places = patch.draw(len(images), generator, images.device)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from patchwash.errors import PatchwashError
 from patchwash.models.hardware import has_fast_bfloat16
+from patchwash.models.logits import checked_logits
+from patchwash.models.true_gradient import mend_batch_norms
 
 
 def quick_logits(model: nn.Module, images: Tensor) -> Tensor:
@@ -20,10 +21,8 @@ def quick_logits(model: nn.Module, images: Tensor) -> Tensor:
             stack.enter_context(torch.autocast(images.device.type, torch.bfloat16))
         if images.is_cpu:
             stack.enter_context(_QuickGradients())
-        logits = model(images)
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        raise PatchwashError(f"the model must return a tensor of N x classes, not {found}")
+        logits = checked_logits(model(images), len(images))
+    mend_batch_norms(images, logits)
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 

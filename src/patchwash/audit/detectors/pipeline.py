@@ -8,7 +8,8 @@ from torch import Tensor
 
 from patchwash.attacks.detector_patches import LOW_SCORE
 from patchwash.attacks.detector_victim import DetectorVictim
-from patchwash.audit.defenses import NO_DEFENSE, check_numbers, defense_by_name, defense_modules
+from patchwash.attacks.named_defense import NO_DEFENSE, defense_by_name
+from patchwash.audit.defenses import check_numbers, defense_modules
 from patchwash.audit.report import Json
 from patchwash.audit.request import Request
 from patchwash.clean.choices import DEFAULT_METHOD

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.audit.detectors.outfit import Cloth, Outfit
 from patchwash.audit.intervals import jackknife
 from patchwash.audit.report import Json

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from patchwash.attacks.garment_recall import LEAST_RECALL
-from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.audit.detectors import summary
 from patchwash.audit.detectors.garments.wardrobe import PLAIN, RANDOM, Garment
 from patchwash.audit.intervals import share

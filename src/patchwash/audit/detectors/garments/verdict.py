@@ -1,6 +1,6 @@
 """The findings on whole garments, in plain words."""
 
-from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.audit.detectors.garments.wardrobe import PLAIN, RANDOM, TRAINED
 from patchwash.audit.detectors.verdict import inconclusive, worst_case
 from patchwash.audit.report import Json

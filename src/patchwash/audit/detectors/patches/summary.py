@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.audit.detectors import summary
 from patchwash.audit.detectors.patches.figures import Row
 from patchwash.audit.detectors.patches.wardrobe import CLEAN, GREY, RANDOM, Patch

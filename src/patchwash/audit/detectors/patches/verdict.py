@@ -2,7 +2,7 @@
 
 from operator import itemgetter
 
-from patchwash.audit.defenses import NO_DEFENSE
+from patchwash.attacks.named_defense import NO_DEFENSE
 from patchwash.audit.detectors.verdict import inconclusive, worst_case
 from patchwash.audit.report import Json
 from patchwash.audit.verdict import percent
