@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-
 import patchwash as pw
 from patchwash.audit.presets import DETECTOR_PRESETS, GARMENT_PRESETS, PRESETS
 from timed import inputs
