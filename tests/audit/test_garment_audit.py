@@ -78,15 +78,18 @@ def test_a_stopped_audit_resumes_to_the_same_report_without_training(tmp_path, m
     def stop(done, total, label):
         if label.startswith("Training") and done:
             steps.append(done)
-        if label == "Scoring by distance" or steps == [1, 2, 3]:
+            if steps == [1, 2, 3]:
+                raise KeyboardInterrupt
+        if label == "Scoring by distance":
             raise KeyboardInterrupt
 
     monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setitem(presets.GARMENT_PRESETS, "standard", replace(TINY, steps=4, repeats=1))
     whole, steps = audit(), []
     for _ in ("in mid-training", "after it"):
         with pytest.raises(KeyboardInterrupt):
             audit(output=tmp_path, on_progress=stop)
-    assert steps[:5] == [1, 2, 3, 1, 3]
+    assert steps == [1, 2, 3, 1, 3, 4]
     monkeypatch.setattr(campaign, "garment", None)
     assert audit(output=tmp_path) == whole
 

@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +67,7 @@ class Destination:
                 f"{self.folder} holds a stopped run with other settings, models or data: "
                 "repeat its command, or pass --overwrite to start afresh"
             )
-        journal, started = Journal(own), time.monotonic()
+        journal, started, is_new = Journal(own), time.monotonic(), not self.folder.exists()
         try:
             with progress_bar("Preparing") as update:
                 yield Run(victim, device, own / _FILES, journal, recipe, print_size, update)
@@ -76,6 +76,10 @@ class Destination:
             brief = own not in stopped and time.monotonic() - started < _SECONDS_WORTH_KEEPING
             if brief or not any(own.glob("*.safetensors")):
                 journal.discard()
+                with suppress(OSError):  # only if they are empty
+                    self._unfinished.rmdir()
+                    if is_new:
+                        self.folder.rmdir()
             raise
         self._publish(own / _FILES)
 
