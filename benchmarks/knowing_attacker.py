@@ -35,7 +35,7 @@ VERGE = None  # a stealth weight that follows how much of the patch is found
 class Attacker(NamedTuple):
     route: str = "score"  #: it hides from the whole score, from its positive part, or from the gate
     stealth: float | None = VERGE
-    start: str = "grey"
+    start: str = "grey"  #: or one of the photos that are loudest at 50 px
     evasion: float = 1.0  #: the weight of evading the guard
 
 
@@ -54,7 +54,7 @@ def every(*choices):
 
 
 ROUTES = ("score", "hinge", "gate")
-BROAD = every(ROUTES, (VERGE, 0.5, 2), ["grey"]) + every(ROUTES, [VERGE], ["photo", "photo"])
+BROAD = every(ROUTES, (VERGE, 0.5, 2), ["grey", "photo"])
 ON_THE_VERGE = every(ROUTES, [VERGE], ["grey", "photo"])
 GUARDED = every(("hinge", "gate"), [VERGE], ["grey", "photo"], (0.2, 0.7))
 TRIALS = {
@@ -97,8 +97,8 @@ class FoolUnseen(Goal):
         ]
         hiding = torch.stack(by_route).gather(0, self.routes.repeat(VIEWS)[None])[0]
         hiding, found = hiding * self.weights.repeat(VIEWS), mean(score > 0)
-        excess = found.view(VIEWS, -1).mean(0) - 0.12
-        moved = (self.weights * (0.1 * excess).exp()).clamp(0.02, 100)
+        excess = found.view(VIEWS, -1).mean(0) - 0.15
+        moved = (self.weights * (0.3 * excess).exp()).clamp(0.05, 2.5)
         self.weights = moved.where(self.follows, self.weights)
         # The best iterate is chosen by the loss's value, which must not move with the weight.
         return fooling + 5 * found + (hiding - hiding.detach()), met
@@ -119,14 +119,18 @@ def train(trial, cleaner, steps, device):
     with victim.session(0, device) as generator:
         some = batch[torch.randperm(len(batch), generator=generator)[:count]]
         start = THREAT.init(some.images, generator)
+        small = functional.interpolate(batch.images, 50, mode="area")
+        loudness, classes = answers(model, functional.pad(small, (23,) * 4, value=0.5)).max(1)
+        targets, loudest = some.labels.clone(), iter(loudness.argsort(descending=True))
         for number, each in enumerate(trial.attackers):
             if each.start == "photo":
-                start[number] = functional.interpolate(some.images[number, None], 50, mode="area")
+                chosen = next(loudest)
+                start[number], targets[number] = small[chosen], classes[chosen]
 
         def sample():
             drawn = batch[torch.randint(len(batch), (VIEWS * count,), generator=generator)]
-            targets = some.labels.repeat(VIEWS) if trial.targeted else None
-            return Batch(drawn.images, drawn.labels, targets)
+            aims = targets.repeat(VIEWS) if trial.targeted else None
+            return Batch(drawn.images, drawn.labels, aims)
 
         goal = FoolUnseen(cleaner.locator, trial.attackers, device)
         descent = Descent(victim, THREAT, goal, steps, trial.step_size, trial.through)

@@ -23,10 +23,10 @@ from patchwash.train.winners import Winners
 
 _SIDE = 128  # of the crops, on which a step costs a third of what it does at 224 px
 _VIEWS = 4  # of each patch at each step; with one, the gradient is too noisy to beat a hardened net
-_PATIENCE = 30, 500  # steps that a patch trains in secret, so that the locator cannot adapt to it
+_PATIENCE = 30, 400  # steps that a patch trains in secret, so that the locator cannot adapt to it
 _PUBLIC_LIFE = 150  # mean steps that it goes on afterwards, with the locator learning from it
-_RISKED, _HIDDEN = 0.2, 0.5  # shares of a patch that are masked: what it aims at, and may reach
-_HARMFUL = 1.3  # a quieter patch is an honest sticker
+_RISKED, _HIDDEN = 0.25, 0.5  # shares of a patch that are masked: what it aims at, and may reach
+_HARMFUL = 1.1  # a quieter patch is an honest sticker
 _MEMORY = 0.15
 
 
@@ -100,12 +100,13 @@ class Evaders:
         aimed = functional.one_hot(own.target.clamp_min(0), self.classes)
         aim = aimed.where(own.target[:, None] >= 0, (10 * own.logits).softmax(1))
         exposure, found = _exposure(locator, images, masks, own.cores_only)
-        loss = own.stealth * exposure - (aim * logits).sum(1)
+        loss = own.stealth * exposure - (aim * logits).sum(1) / own.potency.clamp_min(0.4)
         (gradient,) = torch.autograd.grad(loss.sum(), own.colours)
         own.colours = own.colours.detach()
         self._move(gradient)
-        # Hiding gets the weight that keeps a patch on the verge, where it is loudest.
-        own.stealth.mul_((0.15 * (found - _RISKED)).exp()).clamp_(0.02, 30)
+        # Hiding gets the weight that keeps a patch on the verge, where it is loudest. With much
+        # more, it would fade to a grey that never finds its way back.
+        own.stealth.mul_((0.3 * (found - _RISKED)).exp()).clamp_(0.02, 0.25)
         own.found.lerp_(found, _MEMORY)
         own.age += 1
         own.won_at = own.age.where(own.winning & own.won_at.isnan(), own.won_at)
@@ -153,21 +154,21 @@ class Evaders:
         if len(self.winners):
             earlier = grey.lerp(self.winners.pick(count).colours, _rows(uniform(0.4, 1)))
             pictures = earlier.where(_rows(uniform() < 0.4), pictures)
-        from_grey, zeros = uniform() < 0.5, uniform(0, 0)
+        from_grey, zeros = uniform() < 0.25, uniform(0, 0)
         return _Population(
             colours=grey.where(_rows(from_grey), pictures),
             sides=(2 * uniform(20, CANVAS / 2).round()).where(uniform() < 0.3, 50),
             turns=uniform(0, 30).where(uniform() < 0.3, 20),
-            smoothness=uniform(0.5, 1) * (uniform() < 0.3),
+            smoothness=uniform(0.5, 1) * (uniform() < 0.2),
             greyness=uniform(0.5, 1) * (uniform() < 0.15),
             tiling=(uniform() < 0.04).float(),
             target=uniform(0, self.classes).long().where(from_grey & (uniform() < 0.4), -1),
-            cores_only=uniform() < 0.5,
-            step_size=log_uniform(0.015, 0.07),
+            cores_only=uniform() < 0.65,
+            step_size=log_uniform(0.012, 0.05),
             patience=log_uniform(*_PATIENCE),
             age=zeros.clone(),
             won_at=zeros + math.nan,
-            stealth=log_uniform(0.05, 0.5),
+            stealth=zeros + 0.05,
             mean=torch.zeros_like(grey),
             spread=torch.ones_like(grey),
             logits=zeros.new_zeros(count, self.classes),
