@@ -17,7 +17,7 @@ from patchwash.attacks.ready_made import ready_threat
 from patchwash.audit.intervals import wilson
 from patchwash.data.patch_file import load_patches
 from patchwash.models.fit import load_data_for
-from patchwash.models.search import search_copy
+from patchwash.models.quick.search import search_copy
 
 MODELS = {
     "ResNet-18": "timm/resnet18.tv_in1k",

@@ -19,7 +19,7 @@ from patchwash.attacks.detector_patches import LOW_SCORE, METHODS, Plan, try_on
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.data.boxed import load_boxed
 from patchwash.data.patch_file import load_patch, save_patch
-from patchwash.models.detection_metrics import score_detections
+from patchwash.models.detectors.detection_metrics import score_detections
 from patchwash.threats.on_boxes import OnBoxes
 from patchwash.threats.printed import Printed
 

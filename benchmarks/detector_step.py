@@ -19,7 +19,7 @@ from patchwash.attacks.crops import Crops
 from patchwash.attacks.detector_patches import METHODS, Plan
 from patchwash.attacks.detector_victim import DetectorVictim
 from patchwash.data.boxed import load_boxed
-from patchwash.models.detector import Detector
+from patchwash.models.detectors.detector import Detector
 
 SIZE, PHOTOS = 256, 8
 

@@ -17,9 +17,9 @@ from patchwash.attacks.goals import lead_of
 from patchwash.attacks.recipe import PatchRecipe
 from patchwash.attacks.trained_patch import train_universal, universal_pose
 from patchwash.guard.evasion import GuardVictim
-from patchwash.models.fold import fold_batch_norm
 from patchwash.models.hardware import has_fast_bfloat16
-from patchwash.models.search import in_own_precision, lay_out
+from patchwash.models.quick.fold import fold_batch_norm
+from patchwash.models.quick.search import in_own_precision, lay_out
 
 CPU = torch.device("cpu")
 #: Without `stealth` the cleaner is switched off, as if the patch had got past it for free.

@@ -9,9 +9,9 @@ import torch
 from common import DETECTOR, data, header, percent, row, run_sections
 
 from patchwash.data.boxed import load_boxed
-from patchwash.models.detection_metrics import found_again, score_detections
+from patchwash.models.detectors.detection_metrics import found_again, score_detections
+from patchwash.models.detectors.small_detector import load_small_detector
 from patchwash.models.resizing import resized
-from patchwash.models.small_detector import load_small_detector
 from patchwash.scene.figure import BUILDS, POSES, Figure
 from patchwash.scene.stage import Scene
 from patchwash.scene.view import FIELD_OF_VIEW

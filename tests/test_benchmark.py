@@ -15,7 +15,7 @@ from torch import nn
 import patchwash as pw
 from patchwash.cli.attack_routes import ROUTES
 from patchwash.cli.main import app
-from patchwash.models.search import search_copy
+from patchwash.models.quick.search import search_copy
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="the benchmark forks and reads /proc"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from patchwash.models.detectors.load_detector import load_detector
 from patchwash.models.hardware import pick_device
 from patchwash.models.load import load_classifier
-from patchwash.models.load_detector import load_detector
 from timed.clock import now, seconds, seconds_up_to, typical
 from timed.job import SETTING
 from timed.passes import bare_seconds, counting

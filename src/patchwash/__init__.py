@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from patchwash.clean.cleaner import Cleaner
     from patchwash.errors import PatchwashError
     from patchwash.guard.guarded import Guard
+    from patchwash.models.detectors.load_detector import load_detector
+    from patchwash.models.detectors.yolo import YoloDetector
     from patchwash.models.load import load_classifier
-    from patchwash.models.load_detector import load_detector
-    from patchwash.models.yolo import YoloDetector
 
 __all__ = [
     "Cleaner",
@@ -35,9 +35,9 @@ _HOMES = {
     "Cleaner": "clean.cleaner",
     "Guard": "guard.guarded",
     "PatchwashError": "errors",
-    "YoloDetector": "models.yolo",
+    "YoloDetector": "models.detectors.yolo",
     "load_classifier": "models.load",
-    "load_detector": "models.load_detector",
+    "load_detector": "models.detectors.load_detector",
     "run_audit": "audit.run",
 }
 

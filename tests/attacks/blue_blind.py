@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchvision.ops import masks_to_boxes
 
-from patchwash.models.detector import Candidates, Detector
+from patchwash.models.detectors.detector import Candidates, Detector
 
 SCREEN = torch.tensor([0.0, 1.0, 0.0]).view(1, 3, 1, 1).repeat(1, 1, 32, 32)
 

@@ -162,8 +162,8 @@ def test_a_change_far_below_one_level_becomes_one_level(name, least):
 def test_a_search_in_bfloat16_is_confirmed_in_float32(name, monkeypatch):
     model, images, labels = convolutional()
     exact = run(name, model, images, labels, 20, bfloat16=False)
-    monkeypatch.setattr("patchwash.models.search.has_fast_bfloat16", lambda device: True)
-    monkeypatch.setattr("patchwash.models.search._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("patchwash.models.quick.search.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("patchwash.models.quick.search._LEAST_WEIGHTS", 0)
     types = []
     model[2].register_forward_pre_hook(lambda _, inputs: types.append(inputs[0].dtype))
     result = run(name, model, images, labels, 20)

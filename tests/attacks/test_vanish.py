@@ -5,7 +5,7 @@ import torch
 
 from patchwash.attacks.detector_victim import Sighting
 from patchwash.attacks.vanish import PICKS, Vanish
-from patchwash.models.detector import Candidates
+from patchwash.models.detectors.detector import Candidates
 from patchwash.threats.worn import NEIGHBOUR, PADDING, WEARER
 
 TRUTH = torch.tensor([[[0.0, 0, 10, 10, WEARER], [20, 0, 30, 10, NEIGHBOUR], [PADDING] * 5]])

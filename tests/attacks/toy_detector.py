@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from patchwash.models.detector import Candidates, Detector
+from patchwash.models.detectors.detector import Candidates, Detector
 
 
 class Toy(Detector):

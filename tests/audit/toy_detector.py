@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from patchwash.models.detector import Candidates, Detector
+from patchwash.models.detectors.detector import Candidates, Detector
 
 SHAPE = (64, 96)
 PLACES = torch.tensor([[4.0, 4, 44, 60], [52, 4, 92, 60]])

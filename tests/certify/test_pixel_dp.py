@@ -9,7 +9,7 @@ from torch import nn
 import patchwash as pw
 from patchwash.certify.noise_radius import Majority, _reach, sensitivity, vote_bounds
 from patchwash.models.classifier import Classifier
-from patchwash.models.pixel_dp import PixelDP
+from patchwash.models.nets.pixel_dp import PixelDP
 
 SHAPE = (1, 4, 4)
 ORDERS = {"gaussian": 2, "laplace": 1}

@@ -8,7 +8,7 @@ from patchwash.certify import passes, patch_cleanser
 from patchwash.certify.masks import mask_grid
 from patchwash.certify.reuse import SharedFeatures
 from patchwash.models.classifier import Classifier
-from patchwash.models.fold import fold_batch_norm
+from patchwash.models.quick.fold import fold_batch_norm
 
 GRID = mask_grid(30, 37, 4, 3)
 COLOR = torch.tensor([0.2, 0.5, 0.9]).view(3, 1, 1)

@@ -14,24 +14,24 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.resnet import BasicBlock
 
 from patchwash.models.classifier import Classifier
-from patchwash.models.cloth_decoder import ClothDecoder
-from patchwash.models.detection_metrics import as_truth, found_again, score_detections
+from patchwash.models.detectors.detection_metrics import as_truth, found_again, score_detections
+from patchwash.models.detectors.hugging_face_detector import HuggingFaceDetector
+from patchwash.models.detectors.load_detector import load_detector
+from patchwash.models.detectors.small_detector import SmallDetector
+from patchwash.models.detectors.small_detector_net import GridNet
+from patchwash.models.detectors.yolo import YoloDetector
 from patchwash.models.fit import load_data_for
 from patchwash.models.hardware import device_of
-from patchwash.models.hugging_face_detector import HuggingFaceDetector
 from patchwash.models.load import load_classifier
-from patchwash.models.load_detector import load_detector
 from patchwash.models.model_file import save_classifier
-from patchwash.models.per_class_vae import PerClassVae
-from patchwash.models.pixel_dp import PixelDP
+from patchwash.models.nets.cloth_decoder import ClothDecoder
+from patchwash.models.nets.per_class_vae import PerClassVae
+from patchwash.models.nets.pixel_dp import PixelDP
+from patchwash.models.nets.small_nets import small_cnn
+from patchwash.models.nets.tangent import manifold_angles
+from patchwash.models.nets.vae import Vae
+from patchwash.models.quick.search import probe_gradient, search_copy
 from patchwash.models.random_state import kept_random_state, reseed
-from patchwash.models.search import probe_gradient, search_copy
-from patchwash.models.small_detector import SmallDetector
-from patchwash.models.small_detector_net import GridNet
-from patchwash.models.small_nets import small_cnn
-from patchwash.models.tangent import manifold_angles
-from patchwash.models.vae import Vae
-from patchwash.models.yolo import YoloDetector
 
 LOOSE = {"atol": 2e-2, "rtol": 2e-2, "check_device": False}
 

@@ -18,13 +18,13 @@ from patchwash.data.boxed import load_boxed
 from patchwash.data.labelled import describe_listing, list_labelled, read_listing
 from patchwash.data.preprocess import Preprocess
 from patchwash.data.tensor_file import load_tensors, save_tensors
-from patchwash.models.load_detector import load_model
+from patchwash.models.detectors.load_detector import load_model
+from patchwash.models.detectors.small_detector import SmallDetector
+from patchwash.models.detectors.small_detector_net import GridNet
 from patchwash.models.model_file import KIND, new_classifier, save_classifier
-from patchwash.models.pixel_dp import PixelDP
-from patchwash.models.small_detector import SmallDetector
-from patchwash.models.small_detector_net import GridNet
-from patchwash.models.vae import Vae
-from patchwash.models.vae_file import load_vae
+from patchwash.models.nets.pixel_dp import PixelDP
+from patchwash.models.nets.vae import Vae
+from patchwash.models.nets.vae_file import load_vae
 from patchwash.render import Scene, load_meshes
 from patchwash.scene.printer import PrinterMap
 from patchwash.scene.tps import ClothWarp

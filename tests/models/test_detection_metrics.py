@@ -6,7 +6,7 @@ import torch
 
 from patchwash.data.objects import Objects
 from patchwash.errors import PatchwashError
-from patchwash.models.detection_metrics import as_truth, found_again, score_detections
+from patchwash.models.detectors.detection_metrics import as_truth, found_again, score_detections
 
 A, B, FAR = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 60, 60]
 

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 import patchwash as pw
 from patchwash.images import to_picture
-from patchwash.models.load_detector import is_detector
+from patchwash.models.detectors.load_detector import is_detector
 
 hf = pytest.importorskip("transformers")
 

@@ -5,10 +5,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import patchwash as pw
-from patchwash.models.load_detector import is_detector, load_model
+from patchwash.models.detectors.load_detector import is_detector, load_model
+from patchwash.models.detectors.small_detector import SmallDetector
+from patchwash.models.detectors.small_detector_net import GridNet
 from patchwash.models.model_file import save_classifier
-from patchwash.models.small_detector import SmallDetector
-from patchwash.models.small_detector_net import GridNet
 from patchwash.models.user_code import load_attribute
 
 CODE = """

@@ -1,6 +1,6 @@
 import torch
 
-from patchwash.models import log_odds
+from patchwash.models.detectors import log_odds
 
 
 def test_log_odds_equal_those_of_the_probabilities():

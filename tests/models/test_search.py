@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from patchwash.models.fold import fold_batch_norm
+from patchwash.models.detectors.yolo import YoloDetector
 from patchwash.models.hardware import has_fast_bfloat16
-from patchwash.models.search import gains_from_bfloat16, in_own_precision, search_copy
-from patchwash.models.stem import speed_up_stems
-from patchwash.models.yolo import YoloDetector
+from patchwash.models.quick.fold import fold_batch_norm
+from patchwash.models.quick.search import gains_from_bfloat16, in_own_precision, search_copy
+from patchwash.models.quick.stem import speed_up_stems
 
 
 def gradient(forward, images):

@@ -14,9 +14,9 @@ from torchvision.models.resnet import BasicBlock
 from torchvision.ops import MultiScaleRoIAlign
 
 import patchwash as pw
-from patchwash.models import torchvision_detector
-from patchwash.models.load_detector import is_detector
-from patchwash.models.proposals import pool
+from patchwash.models.detectors import torchvision_detector
+from patchwash.models.detectors.load_detector import is_detector
+from patchwash.models.detectors.proposals import pool
 
 SIDES = {"min_size": 64, "max_size": 128}
 

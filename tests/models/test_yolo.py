@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import patchwash as pw
-from patchwash.models.load_detector import is_detector
+from patchwash.models.detectors.load_detector import is_detector
 
 NAMES = ["person", "cat"]
 ANCHORS = [(1.5, 2.0), (3.0, 1.0)]

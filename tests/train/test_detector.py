@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw, ImageOps
 from patchwash.data.boxed import load_boxed
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError
-from patchwash.models.detection_metrics import score_detections
+from patchwash.models.detectors.detection_metrics import score_detections
+from patchwash.models.detectors.small_detector import load_small_detector
 from patchwash.models.load import DETECTOR_KIND
-from patchwash.models.small_detector import load_small_detector
 from patchwash.train import detector_scenes, figure_cutouts
 from patchwash.train.boxed_photos import OTHER, UNSURE, BoxedPhotos, Scene
 from patchwash.train.detector import train_detector

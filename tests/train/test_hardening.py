@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 import patchwash as pw
 from patchwash.certify.masks import mask_grid
-from patchwash.models.small_nets import small_cnn, small_mlp
+from patchwash.models.nets.small_nets import small_cnn, small_mlp
 from patchwash.train import FgsmLoss, MaskedLoss, PatchLoss, PgdLoss, batches, checkpoint, fit, muon
 from patchwash.train import cross_entropy as plain
 from patchwash.train.quick_pass import quick_logits

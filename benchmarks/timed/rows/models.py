@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import patchwash as pw
-from patchwash.models.small_nets import small_cnn
-from patchwash.models.vae import Linears
+from patchwash.models.nets.small_nets import small_cnn
+from patchwash.models.nets.vae import Linears
 from timed import inputs
 from timed.inputs import SHAPE
 from timed.job import SETTING, Job, fresh, row

@@ -9,9 +9,9 @@ from torch import nn
 import patchwash as pw
 from patchwash.clean.generator import GeneratorFiller
 from patchwash.clean.locator_net import LocatorNet
-from patchwash.models.cloth_decoder import ClothDecoder
-from patchwash.models.small_detector_net import GridNet
-from patchwash.models.vae import Linears
+from patchwash.models.detectors.small_detector_net import GridNet
+from patchwash.models.nets.cloth_decoder import ClothDecoder
+from patchwash.models.nets.vae import Linears
 from timed import inputs
 from timed.inputs import SHAPE
 from timed.job import SETTING, Job, command, row

@@ -21,8 +21,8 @@ from patchwash.attacks.vanish import Vanish
 from patchwash.attacks.wearing import Search, Trained, shared_out, train_pattern
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.images import as_float, check_images, round_to_8_bits
-from patchwash.models.detection_metrics import found_again
-from patchwash.models.detector import Detections, Detector
+from patchwash.models.detectors.detection_metrics import found_again
+from patchwash.models.detectors.detector import Detections, Detector
 from patchwash.scene.camera import Camera
 from patchwash.scene.tps import ClothWarp
 from patchwash.threats.look import Look

@@ -11,7 +11,7 @@ from patchwash.attacks.batch import Batch
 from patchwash.attacks.goals import Outcome
 from patchwash.attacks.victim import Through, Victim
 from patchwash.errors import PatchwashError
-from patchwash.models.detector import Candidates, Detections, Detector
+from patchwash.models.detectors.detector import Candidates, Detections, Detector
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
 from patchwash.threats.threat import Attacked

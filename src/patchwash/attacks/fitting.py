@@ -23,7 +23,7 @@ from patchwash.attacks.vanish import Vanish
 from patchwash.attacks.viewpoints import Director, Reported, Viewpoints
 from patchwash.attacks.wearing import Search, shared_out, train_pattern
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.models.detector import Detector
+from patchwash.models.detectors.detector import Detector
 from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.figure import BUILDS, POSES

@@ -16,8 +16,8 @@ from patchwash.attacks.shoot import Shoot
 from patchwash.data.pictures import read_image
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float, check_images, round_to_8_bits
-from patchwash.models.detection_metrics import found_again
-from patchwash.models.detector import Detections, Detector
+from patchwash.models.detectors.detection_metrics import found_again
+from patchwash.models.detectors.detector import Detections, Detector
 from patchwash.models.resizing import resized
 from patchwash.scene.backdrops import MOST, Backdrops, Photos
 from patchwash.scene.camera import Camera

@@ -12,7 +12,7 @@ from torch import Tensor
 from patchwash.attacks.fitting import GarmentResult, fit
 from patchwash.data.patch_file import StoredPatch
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.models.detector import Detector
+from patchwash.models.detectors.detector import Detector
 from patchwash.scene.backdrops import Backdrops, Photos
 from patchwash.scene.figure import BUILDS
 from patchwash.scene.studio import Names, listed

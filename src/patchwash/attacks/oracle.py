@@ -17,7 +17,7 @@ from patchwash.models.classifier import logits_of
 from patchwash.models.isolation import isolated
 from patchwash.models.logits import unsqueezed
 from patchwash.models.onnx_model import load_onnx
-from patchwash.models.search import in_own_precision
+from patchwash.models.quick.search import in_own_precision
 
 Member = Callable[[Tensor], Any] | str | PathLike[str]
 BlackBox = Member | Sequence[Member] | Victim

@@ -13,8 +13,8 @@ from patchwash.attacks.goals import lead_of
 from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float
-from patchwash.models.search import in_own_precision
-from patchwash.models.small_nets import small_cnn
+from patchwash.models.nets.small_nets import small_cnn
+from patchwash.models.quick.search import in_own_precision
 from patchwash.threats.ball import per_image
 
 VARY_THE_SEEDS = "a substitute needs seed_images of several classes"

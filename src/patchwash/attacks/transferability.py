@@ -17,7 +17,7 @@ from patchwash.attacks.transferred import craft
 from patchwash.attacks.victim import Model
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import as_float
-from patchwash.models.search import in_own_precision
+from patchwash.models.quick.search import in_own_precision
 
 ENSEMBLE = "all the others"
 

@@ -10,7 +10,7 @@ from torchvision.ops import box_iou
 from patchwash.attacks.detector_victim import Sighting
 from patchwash.attacks.goals import Goal, Outcome
 from patchwash.errors import PatchwashError, check_choice
-from patchwash.models.detector import Candidates
+from patchwash.models.detectors.detector import Candidates
 from patchwash.threats.worn import PADDING, WEARER
 
 SCORES = ("objectness", "class", "product")

@@ -18,8 +18,8 @@ from patchwash.models.frozen import frozen
 from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
 from patchwash.models.logits import are_probabilities, checked_logits, logits_from
+from patchwash.models.quick.search import Forward, in_own_precision, search_copy
 from patchwash.models.random_state import kept_random_state, reseed
-from patchwash.models.search import Forward, in_own_precision, search_copy
 from patchwash.threats.threat import Attacked
 
 #: How a search treats the defence: its own gradient, the identity in its place (BPDA), or absent.

@@ -18,7 +18,7 @@ from patchwash.guard.guarded import Guard
 from patchwash.models.isolation import isolated
 from patchwash.models.load import load_classifier
 from patchwash.models.logits import unsqueezed
-from patchwash.models.search import in_own_precision
+from patchwash.models.quick.search import in_own_precision
 from patchwash.scene.pose import imagenet_patch_pose
 from patchwash.spelling import usual_spelling
 

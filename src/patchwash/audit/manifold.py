@@ -18,8 +18,8 @@ from patchwash.audit.norm_campaign import NormCampaign
 from patchwash.audit.study import Line, Plot, Study
 from patchwash.audit.suite import Attack, calling
 from patchwash.errors import PatchwashError
-from patchwash.models.tangent import manifold_angles
-from patchwash.models.vae_file import load_vae
+from patchwash.models.nets.tangent import manifold_angles
+from patchwash.models.nets.vae_file import load_vae
 from patchwash.threats.ball import per_image, size_of
 
 _LEAST_IMAGES = 5

@@ -15,7 +15,7 @@ from patchwash.audit.request import Progress, Request
 from patchwash.audit.studies import Extras
 from patchwash.data.journal import Journal
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.models.detector import library_of
+from patchwash.models.detectors.detector import library_of
 from patchwash.models.fit import Data
 from patchwash.threats.ball import parse_norm
 

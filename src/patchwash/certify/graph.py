@@ -15,8 +15,8 @@ from patchwash.certify.running import as_certified, no_gradients, run_model
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
-from patchwash.models.per_class_vae import PerClassVae
-from patchwash.models.pixel_dp import PixelDP
+from patchwash.models.nets.per_class_vae import PerClassVae
+from patchwash.models.nets.pixel_dp import PixelDP
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import check_images
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
-from patchwash.models.pixel_dp import NOISES, PixelDP, find_pixel_dp
+from patchwash.models.nets.pixel_dp import NOISES, PixelDP, find_pixel_dp
 from patchwash.threats.ball import parse_norm
 
 _ROUND_UP = 1 + 1e-7

@@ -10,7 +10,7 @@ from patchwash.certify.masks import MaskSet, paint
 from patchwash.certify.reuse import SharedFeatures
 from patchwash.certify.rounding import Rounding
 from patchwash.certify.running import run_model
-from patchwash.models.fold import fold_batch_norm
+from patchwash.models.quick.fold import fold_batch_norm
 
 # Both are shares of the largest logit. Rounding in float32 is about 1e-6 of it.
 _AGREEMENT = 1e-4

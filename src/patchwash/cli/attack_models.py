@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from patchwash.models.classifier import Classifier
-    from patchwash.models.detector import Detector
+    from patchwash.models.detectors.detector import Detector
 
 
 def load_for_attack(name: str, method: str) -> "Classifier":
@@ -20,7 +20,7 @@ def load_for_attack(name: str, method: str) -> "Classifier":
         return load_classifier(name)
     except PatchwashError as error:
         from patchwash.attacks.detector_patches import METHODS
-        from patchwash.models.load_detector import is_detector
+        from patchwash.models.detectors.load_detector import is_detector
 
         detects = False
         with suppress(PatchwashError):  # the first message says more
@@ -35,8 +35,8 @@ def load_for_attack(name: str, method: str) -> "Classifier":
 
 def load_sized(name: str, size: int, method: str, instead: str = "universal-patch") -> "Detector":
     """The detector, seeing `size` pixels unless it chooses for itself."""
+    from patchwash.models.detectors.load_detector import is_detector, load_detector
     from patchwash.models.load import WEIGHT_FILES
-    from patchwash.models.load_detector import is_detector, load_detector
 
     try:
         detector = load_detector(name)

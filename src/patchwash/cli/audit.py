@@ -112,9 +112,9 @@ def audit(
         options.check_output(output / name, overwrite)
     from patchwash.audit.on_ray import audit_on_ray
     from patchwash.audit.run import run_audit
+    from patchwash.models.detectors.load_detector import load_model
     from patchwash.models.hardware import pick_device
     from patchwash.models.load import load_classifier
-    from patchwash.models.load_detector import load_model
 
     names = [name.strip() for each in defense or () for name in each.split(",")]
 

@@ -171,7 +171,7 @@ def pixel_dp(
     from patchwash import certify
     from patchwash.audit.intervals import share
     from patchwash.certify.noise_radius import as_pixel_dp, parse_order
-    from patchwash.models.pixel_dp import NOISES
+    from patchwash.models.nets.pixel_dp import NOISES
 
     noisy = as_pixel_dp(run.classifier)
     order = parse_order(norm or NOISES[noisy.noise])

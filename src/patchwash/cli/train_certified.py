@@ -79,7 +79,7 @@ def pixel_dp(
 ) -> None:
     """Train with a noise layer, so that `certify pixel-dp` can prove the result."""
     with training.session(output, overwrite, device) as place:
-        from patchwash.models.pixel_dp import PixelDP
+        from patchwash.models.nets.pixel_dp import PixelDP
         from patchwash.train.losses import cross_entropy
 
         net, images = training.prepare(model, data, limit, seed, place)

@@ -61,7 +61,7 @@ def _untrained(data: Path, per_class: bool, latent: int | None, seed: int) -> "n
     from patchwash.data.labelled import describe_listing, list_labelled
     from patchwash.models.isolation import isolated
     from patchwash.models.model_file import new_classifier
-    from patchwash.models.vae import Vae
+    from patchwash.models.nets.vae import Vae
 
     settings = {"latent": latent} if latent else {}
     if per_class:

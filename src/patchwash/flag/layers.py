@@ -10,7 +10,7 @@ from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
 from patchwash.models.logits import checked_logits
-from patchwash.models.search import in_own_precision
+from patchwash.models.quick.search import in_own_precision
 
 WEIGHTED = nn.Linear, nn.Conv2d
 

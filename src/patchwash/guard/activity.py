@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from patchwash.models.search import Forward
+from patchwash.models.quick.search import Forward
 
 _LEAST_SIDE = 3  # a smaller map locates nothing
 _MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens come first

@@ -14,7 +14,7 @@ from patchwash.images import check_images
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import device_of, weight_of
 from patchwash.models.logits import checked_logits
-from patchwash.models.search import Forward, in_own_precision
+from patchwash.models.quick.search import Forward, in_own_precision
 
 
 class Verdict(NamedTuple):

@@ -11,7 +11,7 @@ from patchwash.clean.resurface import resurface
 from patchwash.guard.activity import watched
 from patchwash.guard.suspicion import dissent, distrust, suspicion
 from patchwash.guard.windows import Windows
-from patchwash.models.search import Forward
+from patchwash.models.quick.search import Forward
 
 _SAME, _ADJOINING = 0.25, 0.75  # between two centres, in window sides
 _NUDGE = 3 / 16

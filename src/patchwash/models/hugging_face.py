@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from patchwash.data.preprocess import Fit, Preprocess
 from patchwash.errors import PatchwashError, check_extra
 from patchwash.models.classifier import Classifier
-from patchwash.models.detector import not_a_classifier
+from patchwash.models.detectors.detector import not_a_classifier
 from patchwash.models.zoo import load_timm
 
 _FITS: tuple[Fit, ...] = ("cover", "squash")

@@ -14,7 +14,7 @@ from torch import nn
 from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
-from patchwash.models.detector import library_of, not_a_classifier
+from patchwash.models.detectors.detector import library_of, not_a_classifier
 from patchwash.models.hugging_face import load_hugging_face
 from patchwash.models.isolation import isolated
 from patchwash.models.model_file import (

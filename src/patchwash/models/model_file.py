@@ -24,10 +24,10 @@ from patchwash.data.tensor_file import save_tensors
 from patchwash.errors import PatchwashError, check_choice
 from patchwash.models.classifier import Classifier
 from patchwash.models.isolation import isolated
-from patchwash.models.per_class_vae import PerClassVae
-from patchwash.models.pixel_dp import PixelDP, find_pixel_dp
-from patchwash.models.small_nets import small_cnn, small_mlp
-from patchwash.models.vae import Vaes
+from patchwash.models.nets.per_class_vae import PerClassVae
+from patchwash.models.nets.pixel_dp import PixelDP, find_pixel_dp
+from patchwash.models.nets.small_nets import small_cnn, small_mlp
+from patchwash.models.nets.vae import Vaes
 from patchwash.spelling import usual_spelling
 
 KIND = "a classifier"

@@ -13,7 +13,7 @@ from patchwash.data.class_labels import imagenet_classes
 from patchwash.data.preprocess import Preprocess
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
-from patchwash.models.detector import not_a_classifier
+from patchwash.models.detectors.detector import not_a_classifier
 
 TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 

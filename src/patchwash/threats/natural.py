@@ -11,7 +11,7 @@ from torch.nn import functional
 from patchwash.clean.weights_file import load_weights
 from patchwash.errors import PatchwashError, check_at_least
 from patchwash.images import clip
-from patchwash.models.cloth_decoder import KIND, MOTIF, PALETTE, ClothDecoder
+from patchwash.models.nets.cloth_decoder import KIND, MOTIF, PALETTE, ClothDecoder
 from patchwash.threats.pattern import Pattern, Size
 
 SHIPPED = {

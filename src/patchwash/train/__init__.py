@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from patchwash.models.model_file import new_classifier, save_classifier
-    from patchwash.models.per_class_vae import PerClassVae
-    from patchwash.models.pixel_dp import PixelDP
-    from patchwash.models.tangent import manifold_angles
-    from patchwash.models.vae import Vae
-    from patchwash.models.vae_file import load_vae
+    from patchwash.models.nets.per_class_vae import PerClassVae
+    from patchwash.models.nets.pixel_dp import PixelDP
+    from patchwash.models.nets.tangent import manifold_angles
+    from patchwash.models.nets.vae import Vae
+    from patchwash.models.nets.vae_file import load_vae
     from patchwash.train.bound_losses import IbpLoss, LipschitzLoss
     from patchwash.train.elbo import elbo_loss
     from patchwash.train.flag_loss import FlagLoss
@@ -46,16 +46,16 @@ _HOMES = {
     "LipschitzLoss": "train.bound_losses",
     "MaskedLoss": "train.losses",
     "PatchLoss": "train.losses",
-    "PerClassVae": "models.per_class_vae",
+    "PerClassVae": "models.nets.per_class_vae",
     "PgdLoss": "train.losses",
-    "PixelDP": "models.pixel_dp",
-    "Vae": "models.vae",
+    "PixelDP": "models.nets.pixel_dp",
+    "Vae": "models.nets.vae",
     "cross_entropy": "train.losses",
     "elbo_loss": "train.elbo",
     "fit": "train.loop",
     "fit_flag": "train.flags",
-    "load_vae": "models.vae_file",
-    "manifold_angles": "models.tangent",
+    "load_vae": "models.nets.vae_file",
+    "manifold_angles": "models.nets.tangent",
     "new_classifier": "models.model_file",
     "save_classifier": "models.model_file",
 }

@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 
 from patchwash.clean.weights_file import save_weights
 from patchwash.errors import check_at_least, check_choice
-from patchwash.models.cloth_decoder import KIND, MOTIF, PALETTE, SIDE, ClothDecoder
+from patchwash.models.nets.cloth_decoder import KIND, MOTIF, PALETTE, SIDE, ClothDecoder
 from patchwash.train import team
 from patchwash.train.checkpoint import Checkpoint
 from patchwash.train.muon import optimizers_for

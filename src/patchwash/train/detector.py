@@ -10,10 +10,10 @@ from torch import Tensor
 
 from patchwash.data.digest import seed_from
 from patchwash.errors import check_at_least
+from patchwash.models.detectors.small_detector import SmallDetector
+from patchwash.models.detectors.small_detector_net import GridNet
 from patchwash.models.isolation import isolated
 from patchwash.models.load import quiet
-from patchwash.models.small_detector import SmallDetector
-from patchwash.models.small_detector_net import GridNet
 from patchwash.train import team
 from patchwash.train.ahead import ahead, workers_for
 from patchwash.train.boxed_photos import BoxedPhotos, Scene

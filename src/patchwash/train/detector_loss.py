@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 from torchvision.ops import box_area, box_iou, generalized_box_iou_loss
 
-from patchwash.models.detector import Candidates
+from patchwash.models.detectors.detector import Candidates
 from patchwash.train.boxed_photos import OTHER, UNSURE, Scene
 
 _MIDDLE = 0.25  # of a box's sides: the half axes of the ellipse that holds its cells

@@ -9,7 +9,7 @@ from torch.nn import functional
 from patchwash.errors import PatchwashError
 from patchwash.images import check_images
 from patchwash.models.classifier import Classifier
-from patchwash.models.vae import Vaes
+from patchwash.models.nets.vae import Vaes
 
 _WARM_UP = 0.1  # of the run, while the KL term grows: latents that it switches off early stay off
 

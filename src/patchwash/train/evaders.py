@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from patchwash.clean.learned import LearnedLocator
 from patchwash.clean.locator_net import CELL
-from patchwash.models.search import search_copy
+from patchwash.models.quick.search import search_copy
 from patchwash.threats.harmony import SCHEMES
 from patchwash.threats.look import Look
 from patchwash.train.graphics import honest_picture

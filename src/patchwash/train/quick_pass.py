@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from patchwash.models.hardware import has_fast_bfloat16
 from patchwash.models.logits import checked_logits
-from patchwash.models.true_gradient import mend_batch_norms
+from patchwash.models.quick.true_gradient import mend_batch_norms
 
 
 def quick_logits(model: nn.Module, images: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def _is_frozen_stem(images: Tensor, weight: Tensor, bias: Tensor | None, *settin
 class _Stem(torch.autograd.Function):
     """A convolution of few channels, whose input gradient torch would pad to 8 or 16 of them.
 
-    Unlike `models.stem`, it prepares nothing from weights that change at every step, and it is
+    Unlike `models.quick.stem`, it prepares nothing from weights that change at every step, and it is
     the quicker of the two on grey images.
     """
 

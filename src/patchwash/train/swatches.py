@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchwash.data.digest import digest
 from patchwash.images import to_grey
-from patchwash.models.cloth_decoder import SIDE
+from patchwash.models.nets.cloth_decoder import SIDE
 from patchwash.train.photos import Photos, find_photos, to_tensor
 
 _MIDDLE = 0.38  # of the short side: a shirt laid out flat covers that much

@@ -9,8 +9,8 @@ from patchwash.audit.detectors.pipeline import Pipeline
 from patchwash.audit.records import data_uri
 from patchwash.audit.report import Json
 from patchwash.images import to_picture
-from patchwash.models.detection_metrics import score_detections, select
-from patchwash.models.detector import Detections
+from patchwash.models.detectors.detection_metrics import score_detections, select
+from patchwash.models.detectors.detector import Detections
 
 _LONGEST = 360
 _TRUE, _CROWD, _FOUND = "#00c8ff", "#a0a0a0", "#ffb000"

@@ -11,8 +11,8 @@ from torch import Tensor
 from patchwash.data.boxed import BoxedImages, Objects, load_boxed
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float, check_images, round_to_8_bits
-from patchwash.models.detector import Detector
-from patchwash.models.wrapped_detector import extent, with_short_side
+from patchwash.models.detectors.detector import Detector
+from patchwash.models.detectors.wrapped_detector import extent, with_short_side
 
 Images = Tensor | Sequence[Tensor]
 DetectorData = str | os.PathLike[str] | BoxedImages | Images | tuple[Images, Sequence[Tensor]]

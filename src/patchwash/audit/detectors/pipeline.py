@@ -15,8 +15,8 @@ from patchwash.audit.request import Request
 from patchwash.clean.choices import DEFAULT_METHOD
 from patchwash.data.digest import digest, seed_from
 from patchwash.data.journal import Journal
-from patchwash.models.detection_metrics import select
-from patchwash.models.detector import Detections, Detector
+from patchwash.models.detectors.detection_metrics import select
+from patchwash.models.detectors.detector import Detections, Detector
 from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
 

@@ -11,7 +11,7 @@ from patchwash.audit.detectors.pipeline import prepare_pipelines
 from patchwash.audit.presets import GARMENT_PRESETS
 from patchwash.audit.request import Request
 from patchwash.errors import check_at_least
-from patchwash.models.load_detector import load_detector
+from patchwash.models.detectors.load_detector import load_detector
 
 
 def garment_campaign(

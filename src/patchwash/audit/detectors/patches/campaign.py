@@ -23,7 +23,7 @@ from patchwash.audit.detectors.summary import leading
 from patchwash.audit.report import Json
 from patchwash.data.digest import digest, seed_from
 from patchwash.errors import PatchwashError
-from patchwash.models.detection_metrics import as_truth, found_again
+from patchwash.models.detectors.detection_metrics import as_truth, found_again
 from patchwash.threats.printed import Printed
 
 _GROUP = 4

@@ -13,8 +13,8 @@ from patchwash.audit.detectors.summary import ratio
 from patchwash.audit.intervals import jackknife
 from patchwash.audit.report import Json
 from patchwash.data.objects import Objects
-from patchwash.models.detection_metrics import DetectionScores, score_detections, select
-from patchwash.models.detector import Detections
+from patchwash.models.detectors.detection_metrics import DetectionScores, score_detections, select
+from patchwash.models.detectors.detector import Detections
 
 _GROUPS = 8  # of photos: AP is too slow to leave out one photo at a time
 

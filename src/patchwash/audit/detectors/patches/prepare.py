@@ -11,7 +11,7 @@ from patchwash.audit.detectors.pipeline import prepare_pipelines
 from patchwash.audit.presets import DETECTOR_PRESETS
 from patchwash.audit.request import Request
 from patchwash.errors import PatchwashError
-from patchwash.models.load_detector import load_detector
+from patchwash.models.detectors.load_detector import load_detector
 from patchwash.threats.on_boxes import OnBoxes
 from patchwash.threats.printed import Printed
 

@@ -8,7 +8,7 @@ from patchwash.images import check_images
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
-from patchwash.models.vae import Vae
+from patchwash.models.nets.vae import Vae
 
 _UNUSED = 0.01  # of the largest singular value: training switches off latents it does not need
 

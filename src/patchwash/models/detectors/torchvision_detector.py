@@ -11,13 +11,13 @@ from torchvision.models import detection
 from torchvision.ops import clip_boxes_to_image
 
 from patchwash.images import as_float
-from patchwash.models import log_odds
-from patchwash.models.detector import Candidates, Detections
+from patchwash.models.detectors import log_odds
+from patchwash.models.detectors.detector import Candidates, Detections
+from patchwash.models.detectors.proposals import pool, propose
+from patchwash.models.detectors.wrapped_detector import WrappedDetector, extent, with_short_side
 from patchwash.models.hardware import weight_of
-from patchwash.models.proposals import pool, propose
 from patchwash.models.resizing import resized
 from patchwash.models.user_code import class_names_of
-from patchwash.models.wrapped_detector import WrappedDetector, extent, with_short_side
 
 _MOST_BOXES = 10_000  # RetinaNet has 200,000 anchors at its usual size, each with 91 scores
 COCO = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]

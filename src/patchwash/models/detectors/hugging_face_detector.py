@@ -10,12 +10,12 @@ from torchvision.ops import box_convert
 
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float
-from patchwash.models import log_odds
-from patchwash.models.detector import Candidates, Detections
+from patchwash.models.detectors import log_odds
+from patchwash.models.detectors.detector import Candidates, Detections
+from patchwash.models.detectors.wrapped_detector import WrappedDetector, extent, with_short_side
 from patchwash.models.hardware import weight_of
 from patchwash.models.hugging_face import detects_objects, load_pretrained, read_config
-from patchwash.models.true_gradient import NothingDetached
-from patchwash.models.wrapped_detector import WrappedDetector, extent, with_short_side
+from patchwash.models.quick.true_gradient import NothingDetached
 
 _PLAIN = ("detr", "yolos")  # need no repair, which costs a Python call for each operation
 

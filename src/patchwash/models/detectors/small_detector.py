@@ -14,14 +14,14 @@ from torch.nn import functional
 
 from patchwash.data.tensor_file import load_tensors, save_tensors
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.models import log_odds
-from patchwash.models.detector import Candidates
+from patchwash.models.detectors import log_odds
+from patchwash.models.detectors.detector import Candidates
+from patchwash.models.detectors.small_detector_net import GridNet
+from patchwash.models.detectors.wrapped_detector import WrappedDetector
+from patchwash.models.detectors.yolo import YoloDetector
 from patchwash.models.isolation import isolated
 from patchwash.models.load import DETECTOR_KIND
 from patchwash.models.model_file import check_sides
-from patchwash.models.small_detector_net import GridNet
-from patchwash.models.wrapped_detector import WrappedDetector
-from patchwash.models.yolo import YoloDetector
 
 _THRESHOLD = 0.5
 _REACH = 0.2  # of the trained size: how far a box's sides start out from their cell

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from patchwash.images import as_float
-from patchwash.models.detector import Candidates, Detections, Detector
-from patchwash.models.fold import fold_by_watching
+from patchwash.models.detectors.detector import Candidates, Detections, Detector
+from patchwash.models.detectors.inner_features import inner_features
 from patchwash.models.frozen import frozen
-from patchwash.models.inner_features import inner_features
+from patchwash.models.quick.fold import fold_by_watching
+from patchwash.models.quick.search import agrees, gains_from_bfloat16, lay_out, probe_gradient
+from patchwash.models.quick.true_gradient import mend_batch_norms
 from patchwash.models.resizing import resized
-from patchwash.models.search import agrees, gains_from_bfloat16, lay_out, probe_gradient
-from patchwash.models.true_gradient import mend_batch_norms
 
 _LONGEST = 8  # times `size`: a sliver must not be enlarged without bound
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchwash.errors import PatchwashError
-from patchwash.models.fold import fold_batch_norm
 from patchwash.models.hardware import has_fast_bfloat16, weight_of
-from patchwash.models.stem import speed_up_stems
-from patchwash.models.true_gradient import mend_batch_norms
+from patchwash.models.quick.fold import fold_batch_norm
+from patchwash.models.quick.stem import speed_up_stems
+from patchwash.models.quick.true_gradient import mend_batch_norms
 
 Forward = Callable[[Tensor], Tensor]
 Model = TypeVar("Model", bound=nn.Module)

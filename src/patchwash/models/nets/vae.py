@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from patchwash.data.preprocess import Preprocess
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.models.small_nets import Shape
+from patchwash.models.nets.small_nets import Shape
 
 _MOST_PIXELS = 64 * 64
 _MOST_VALUES = 400_000  # over all classes: 100 of CIFAR's size fit

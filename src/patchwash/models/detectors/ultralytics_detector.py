@@ -6,9 +6,9 @@ from torch import Tensor
 
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float
-from patchwash.models.detector import Candidates, Detections
-from patchwash.models.yolo import MOST_DETECTIONS, YoloDetector
-from patchwash.models.yolo_layouts import corners_of, read_decoded
+from patchwash.models.detectors.detector import Candidates, Detections
+from patchwash.models.detectors.yolo import MOST_DETECTIONS, YoloDetector
+from patchwash.models.detectors.yolo_layouts import corners_of, read_decoded
 
 
 class UltralyticsDetector(YoloDetector):

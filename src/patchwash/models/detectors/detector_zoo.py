@@ -8,7 +8,7 @@ from torch import nn
 from torchvision import models
 
 from patchwash.errors import PatchwashError
-from patchwash.models.torchvision_detector import COCO, TorchvisionDetector
+from patchwash.models.detectors.torchvision_detector import COCO, TorchvisionDetector
 from patchwash.models.zoo import pretrained, torchvision_detectors, unknown
 
 

@@ -7,7 +7,7 @@ from patchwash.data.tensor_file import load_tensors
 from patchwash.errors import PatchwashError
 from patchwash.models.isolation import isolated
 from patchwash.models.model_file import KIND, built_to_fit, stored_preprocess
-from patchwash.models.vae import Vae
+from patchwash.models.nets.vae import Vae
 
 
 def load_vae(path: str | os.PathLike[str]) -> Vae:

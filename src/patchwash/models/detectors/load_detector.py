@@ -9,10 +9,16 @@ from torch import nn
 
 from patchwash.errors import PatchwashError
 from patchwash.models.classifier import Classifier
-from patchwash.models.detector import Detector, library_of
-from patchwash.models.detector_zoo import load_torchvision_detector
+from patchwash.models.detectors.detector import Detector, library_of
+from patchwash.models.detectors.detector_zoo import load_torchvision_detector
+from patchwash.models.detectors.hugging_face_detector import (
+    load_hugging_face_detector,
+    wrap_hugging_face,
+)
+from patchwash.models.detectors.small_detector import load_small_detector
+from patchwash.models.detectors.torchvision_detector import TorchvisionDetector
+from patchwash.models.detectors.ultralytics_detector import UltralyticsDetector
 from patchwash.models.hugging_face import detects_objects, read_config
-from patchwash.models.hugging_face_detector import load_hugging_face_detector, wrap_hugging_face
 from patchwash.models.isolation import isolated
 from patchwash.models.load import (
     DETECTOR_KIND,
@@ -27,9 +33,6 @@ from patchwash.models.load import (
     stored_kind,
 )
 from patchwash.models.model_file import KIND as CLASSIFIER_KIND
-from patchwash.models.small_detector import load_small_detector
-from patchwash.models.torchvision_detector import TorchvisionDetector
-from patchwash.models.ultralytics_detector import UltralyticsDetector
 from patchwash.models.user_code import load_attribute
 from patchwash.models.zoo import torchvision_detectors
 

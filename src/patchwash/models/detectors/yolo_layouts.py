@@ -9,8 +9,8 @@ from torchvision.ops import box_convert
 
 from patchwash.errors import PatchwashError
 from patchwash.images import as_float
-from patchwash.models import log_odds
-from patchwash.models.detector import Candidates
+from patchwash.models.detectors import log_odds
+from patchwash.models.detectors.detector import Candidates
 
 GRIDS = ("v2", "v3", "v5")
 DECODED = ("v5-decoded", "v8")

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from patchwash.errors import check_at_least
 from patchwash.images import as_float
-from patchwash.models.small_nets import Shape
-from patchwash.models.vae import Vaes, usual_noise
+from patchwash.models.nets.small_nets import Shape
+from patchwash.models.nets.vae import Vaes, usual_noise
 
 _NOISE = 0.7  # as in the paper; with less, a decoder also draws other classes' images
 _STARTS = 128

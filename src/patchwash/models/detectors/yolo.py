@@ -10,11 +10,11 @@ from torch.nn import functional
 from torchvision.ops import batched_nms
 
 from patchwash.errors import PatchwashError, check_at_least, check_choice
-from patchwash.models.detector import Candidates, Detections
+from patchwash.models.detectors.detector import Candidates, Detections
+from patchwash.models.detectors.wrapped_detector import WrappedDetector, extent, with_short_side
+from patchwash.models.detectors.yolo_layouts import DECODED, GRIDS, decode_grids, read_decoded
 from patchwash.models.hardware import weight_of
 from patchwash.models.resizing import resized
-from patchwash.models.wrapped_detector import WrappedDetector, extent, with_short_side
-from patchwash.models.yolo_layouts import DECODED, GRIDS, decode_grids, read_decoded
 
 _BORDER = 114 / 255
 MOST_DETECTIONS = 300

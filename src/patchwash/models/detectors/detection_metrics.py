@@ -12,7 +12,7 @@ from torchvision.ops import box_area, box_iou
 
 from patchwash.data.objects import Objects
 from patchwash.errors import PatchwashError
-from patchwash.models.detector import Detections
+from patchwash.models.detectors.detector import Detections
 
 _MATCH_IOU = 0.5
 

@@ -1,0 +1,1 @@
+"""Quick private copies of models, to search with."""
