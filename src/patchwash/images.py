@@ -8,6 +8,9 @@ from patchwash.errors import PatchwashError
 
 _RANGE_SLACK = 1e-3
 LUMA = (0.299, 0.587, 0.114)
+PIXELS_PER_THREAD = 4 * 224 * 224  # more is slower per image: activations leave the cache
+_GPU_PIXELS = 64 * 224 * 224
+_GPU_IMAGES = 512  # nets for small images keep their resolution, and need more memory per pixel
 
 
 def check_images(images: Tensor) -> None:
@@ -51,6 +54,14 @@ def _check_range(images: Tensor) -> None:
     else:
         advice = "clamp them if resizing overshot, and normalise inside the model"
     raise PatchwashError(f"images must lie in [0, 1] but span [{low:.3g}, {high:.3g}]: {advice}")
+
+
+def pass_size(images: Tensor) -> int:
+    """How many such images to send through a model at once."""
+    pixels = images.shape[2:].numel()
+    if images.is_cpu:
+        return max(1, PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
+    return max(1, min(_GPU_PIXELS // pixels, _GPU_IMAGES))
 
 
 def white_level(dtype: torch.dtype) -> int:

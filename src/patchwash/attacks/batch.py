@@ -8,13 +8,10 @@ from torch import Tensor
 
 from patchwash.data.labelled import LabelledImages
 from patchwash.errors import PatchwashError
-from patchwash.images import check_images
+from patchwash.images import PIXELS_PER_THREAD, check_images
+from patchwash.images import pass_size as pass_size
 
 Classes = int | list[int] | Tensor
-
-_PIXELS_PER_THREAD = 4 * 224 * 224  # more is slower per image: activations leave the cache
-_GPU_PIXELS = 64 * 224 * 224
-_GPU_IMAGES = 512  # nets for small images keep their resolution, and need more memory per pixel
 
 
 @dataclass(frozen=True)
@@ -62,20 +59,12 @@ def read_batch(
     return Batch(stacked, torch.tensor(labels, device=device), targets)
 
 
-def pass_size(images: Tensor) -> int:
-    """How many such images to send through a model at once."""
-    pixels = images.shape[2:].numel()
-    if images.is_cpu:
-        return max(1, _PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
-    return max(1, min(_GPU_PIXELS // pixels, _GPU_IMAGES))
-
-
 def chunk_size(image: Tensor, least: int) -> int:
     """How many such images to read from a data set at once: small ones would idle the model.
 
     Each chunk gets a seed of its own, so this is the same on every device.
     """
-    return max(least, _PIXELS_PER_THREAD // image[0].numel())
+    return max(least, PIXELS_PER_THREAD // image[0].numel())
 
 
 def _as_classes(name: str, values: Classes, images: Tensor) -> Tensor:

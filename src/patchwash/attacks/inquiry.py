@@ -7,11 +7,12 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from patchwash.attacks.batch import Batch, Classes, pass_size
+from patchwash.attacks.batch import Batch, Classes
 from patchwash.attacks.job import Job, Options, job_for
 from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.attacks.result import GradientError, R, Result
 from patchwash.errors import check_at_least
+from patchwash.images import pass_size
 from patchwash.threats.ball import Norm, size_of
 
 _USE_LABELS = "for labels alone, use the attack boundary"

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.batch import Batch
 from patchwash.attacks.goals import lead_of
 from patchwash.attacks.victim import Victim
 from patchwash.errors import PatchwashError, check_at_least
+from patchwash.images import pass_size
 from patchwash.models.classifier import logits_of
 from patchwash.models.isolation import isolated
 from patchwash.models.logits import unsqueezed

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.batch import Batch
 from patchwash.attacks.descent import Found
 from patchwash.attacks.result import PatchResult
 from patchwash.attacks.victim import Victim
-from patchwash.images import as_float
+from patchwash.images import as_float, pass_size
 from patchwash.threats.patches import Patches
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.batch import Batch
 from patchwash.attacks.cells import grid_for
 from patchwash.attacks.goals import lead_of
 from patchwash.attacks.oracle import BlackBox, Oracle
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.images import as_float
+from patchwash.images import as_float, pass_size
 from patchwash.models.nets.small_nets import small_cnn
 from patchwash.models.quick.search import in_own_precision
 from patchwash.threats.ball import per_image

@@ -8,7 +8,7 @@ from typing import Unpack
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.batch import Batch, Classes, pass_size
+from patchwash.attacks.batch import Batch, Classes
 from patchwash.attacks.carlini import carlini_wagner
 from patchwash.attacks.job import Options
 from patchwash.attacks.oracle import BlackBox, Oracle
@@ -16,7 +16,7 @@ from patchwash.attacks.result import even_if_blind
 from patchwash.attacks.transferred import craft
 from patchwash.attacks.victim import Model
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.images import as_float
+from patchwash.images import as_float, pass_size
 from patchwash.models.quick.search import in_own_precision
 
 ENSEMBLE = "all the others"

@@ -9,10 +9,11 @@ from typing import Literal, cast, get_args
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.batch import Batch
 from patchwash.attacks.goals import Fool, Outcome
 from patchwash.clean.cleaner import Cleaner
 from patchwash.errors import PatchwashError, check_at_least, check_choice
+from patchwash.images import pass_size
 from patchwash.models.classifier import Classifier
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import device_of
