@@ -23,9 +23,9 @@ from patchwash.train.winners import Winners
 
 _SIDE = 128  # of the crops, on which a step costs a third of what it does at 224 px
 _VIEWS = 4  # of each patch at each step; with one, the gradient is too noisy to beat a hardened net
-_PATIENCE = 30, 400  # steps that a patch trains in secret, so that the locator cannot adapt to it
+_PATIENCE = 40, 400  # steps that a patch trains in secret, so that the locator cannot adapt to it
 _PUBLIC_LIFE = 150  # mean steps that it goes on afterwards, with the locator learning from it
-_RISKED, _HIDDEN = 0.25, 0.5  # shares of a patch that are masked: what it aims at, and may reach
+_RISKED, _HIDDEN = 0.25, 0.7  # shares of a patch that are masked: what it aims at, and may reach
 _HARMFUL = 1.1  # a quieter patch is an honest sticker
 _MEMORY = 0.15
 
@@ -136,7 +136,7 @@ class Evaders:
         gradient = gradient / gradient.square().mean((1, 2, 3), True).sqrt().clamp_min(1e-30)
         own.mean.lerp_(gradient, 0.2)
         own.spread.lerp_(gradient.square(), 0.02)
-        annealed = 0.6 + 0.4 * (math.pi * (own.age / own.patience).clamp_max(1)).cos()
+        annealed = 0.57 + 0.43 * (math.pi * (own.age / own.patience).clamp_max(1)).cos()
         step = _rows(own.step_size * annealed) * own.mean / (own.spread.sqrt() + 1e-6)
         own.colours.sub_(step).clamp_(0, 1)
 
@@ -164,7 +164,7 @@ class Evaders:
             tiling=(uniform() < 0.04).float(),
             target=uniform(0, self.classes).long().where(from_grey & (uniform() < 0.4), -1),
             cores_only=uniform() < 0.65,
-            step_size=log_uniform(0.012, 0.05),
+            step_size=log_uniform(0.01, 0.04),
             patience=log_uniform(*_PATIENCE),
             age=zeros.clone(),
             won_at=zeros + math.nan,
