@@ -56,7 +56,7 @@ def table_2():
                 *training,
                 target=GOLF_BALL,
                 patch_size=side,
-                patches=count,
+                patch_count=count,
                 steps=150,
                 batch_size=8,
             )

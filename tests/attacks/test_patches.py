@@ -49,7 +49,7 @@ def test_an_ensemble_is_fooled_as_a_whole():
 def test_several_patches_share_the_area():
     model = linear()
     result = pw.attacks.lavan(
-        model, *photos(model), patch_size=13, patches=4, pose=Pose(grid=True), steps=1
+        model, *photos(model), patch_size=13, patch_count=4, pose=Pose(grid=True), steps=1
     )
     assert result.patch.shape == (12, 4, 3, 6, 6)
     assert (result.mask.sum((1, 2, 3)) == 4 * 36).all()
@@ -108,7 +108,7 @@ def test_stealth_hides_from_tvr_and_scattered_pieces_lift_its_fence():
 
     assert found(through="bypass") > 0.9
     assert found(stealth=100) < 0.1
-    assert found(through="bypass", patches=16, pose=Pose(shift=0, grid=True)) < 0.2
+    assert found(through="bypass", patch_count=16, pose=Pose(shift=0, grid=True)) < 0.2
 
 
 def test_the_search_counts_and_obeys_its_queries():

@@ -34,10 +34,10 @@ def against_defense(
 
 @dataclass(frozen=True)
 class PatchRecipe:
-    """See docs/patches.md for each setting."""
+    """`patchwash attack --help` explains each setting."""
 
     patch_size: int | None = None
-    patches: int = 1
+    patch_count: int = 1
     shape: str | Tensor = "square"
     smooth: float = 1.0
     pose: Pose | None = None
@@ -63,11 +63,13 @@ class PatchRecipe:
         check_at_least(0, tv_weight=self.tv_weight, print_weight=self.print_weight)
         check_at_least(0, stealth=self.stealth, step_size=self.step_size or 0)
         check_through(self.through or "bpda")
+        if self.palette is not PRINTABLE_COLOURS and not self.print_weight:
+            raise PatchwashError("a palette needs a print_weight")
 
     def threat(self, default_pose: Pose) -> Patches:
         return Patches(
-            make_outline(self.shape, self.patch_size, self.patches),
-            self.patches,
+            make_outline(self.shape, self.patch_size, self.patch_count),
+            self.patch_count,
             self.pose or default_pose,
             self.camera,
             self.smooth,

@@ -81,8 +81,8 @@ def universal_patch(
         )
 
 
-def universal_pose(patches: int) -> Pose:
-    return Pose(rotation=20, shift=0.2 if patches == 1 else 0.35)
+def universal_pose(patch_count: int) -> Pose:
+    return Pose(rotation=20, shift=0.2 if patch_count == 1 else 0.35)
 
 
 def train_universal(
@@ -97,7 +97,7 @@ def train_universal(
 ) -> tuple[Patches, Found]:
     """The training alone, inside a session, on `count` images that `fetch` reads as needed."""
     check_at_least(1, batch_size=batch_size)
-    threat, sample = recipe.threat(universal_pose(recipe.patches)), fetch(torch.tensor([0])).images
+    threat, sample = recipe.threat(universal_pose(recipe.patch_count)), fetch(torch.tensor([0])).images
     if threat.outline.shape == sample.shape[2:]:  # stickers drawn on the whole image stay put
         threat = recipe.threat(Pose())
     start = threat.init(as_float(sample), generator)

@@ -102,7 +102,7 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
     cleaner = defense.cleaner
     # On TVR's grid, pieces on the corners of its blocks touch every block and lift the fence.
     pieces: dict[str, Any] = {
-        "patches": next(n * n for n in (4, 3, 2, 1) if (side // n * n) ** 2 >= 0.8 * side * side),
+        "patch_count": next(n * n for n in (4, 3, 2, 1) if (side // n * n) ** 2 >= 0.8 * side * side),
         "pose": Pose(shift=0.01, grid=True),
     }
     if isinstance(defense.victim, GuardVictim):
@@ -188,7 +188,7 @@ def _lavan(
     if isinstance(victim, GuardVictim):
         victim = victim.using(options.pop("tactic", "whole"))
     run = calling(lavan, victim, patch_size=side, steps=steps, **options)
-    return Attack(name, family, run, None if "patches" in options else side)
+    return Attack(name, family, run, None if "patch_count" in options else side)
 
 
 def calling(

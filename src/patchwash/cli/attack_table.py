@@ -103,9 +103,7 @@ def _patch_keywords(method: str, given: dict[str, Any]) -> dict[str, Any]:
     from patchwash.scene.pose import imagenet_patch_pose
 
     keywords = {k: v for k, v in given.items() if k not in (*_POSE, "print_size", "patch")}
-    count = keywords["patch_count" if method == "paste" else "patches"] = keywords.pop(
-        "patch_count", 1
-    )
+    count = keywords.get("patch_count", 1)
     if given.get("camera") or given.keys() & {"rotation", "shift"}:
         poses = {"paste": imagenet_patch_pose(count), "universal-patch": universal_pose(count)}
         pose = poses.get(method, Pose())

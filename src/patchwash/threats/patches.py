@@ -23,7 +23,7 @@ def make_outline(shape: str | Tensor, patch_size: int | None, count: int = 1) ->
     if patch_size is None:
         patch_size = max(shape.shape) if isinstance(shape, Tensor) else DEFAULT_SIZE
     check_at_least(0, patch_size=patch_size)
-    check_at_least(1, patches=count)
+    check_at_least(1, patch_count=count)
     if patch_size > _LONGEST:
         raise PatchwashError(f"patch_size must be at most {_LONGEST}, not {patch_size}")
     side = math.isqrt(patch_size * patch_size // count)
