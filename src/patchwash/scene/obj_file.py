@@ -1,10 +1,9 @@
 """Read OBJ and MTL files as Blender and MeshLab write them.
 
-trimesh parses them. It passes over missing files in silence and knows one spelling of each line,
-so the text is tidied first, and the materials' files are found here.
+trimesh parses the materials. It passes over missing files in silence and knows one spelling of
+each line, so the text is tidied first, and the materials' files are found here.
 """
 
-import io
 import re
 from functools import cache
 from pathlib import Path
@@ -12,18 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import trimesh
-from trimesh.exchange.obj import load_obj, parse_mtl
+from trimesh.exchange.obj import parse_mtl
 
 from patchwash.data.pictures import describe_failure, read_image
 from patchwash.errors import PatchwashError
 from patchwash.scene.mesh import Mesh
-from patchwash.scene.polygon import triangulate
+from patchwash.scene.obj_geometry import Part, read_parts
 from patchwash.scene.textures import Texture, UVTexture, VertexTexture
 
 _GREY = 0.7
 _CREASE_COSINE = 0.77
 _FARTHEST_UV = 1e7
+_TINY = 1e-30
+# From the start of a line, or set off by spaces, since a file's name may hold a "#".
+_COMMENT = re.compile(r"#(?:(?<![^\n]#).*|(?<=[ \t]#)(?: .*|$))", re.M)
 _MAP_OPTION = re.compile(r"-(\w+)((?: (?:on|off|[rgbmlz]|[-+]?[\d.]+)(?= ))+) ")
 
 
@@ -40,11 +41,11 @@ def load_meshes(path: Path | str, materials: bool = True) -> list[Mesh]:
         known = _materials(path, text) if materials else None
         picture = cache(read_image)
         meshes = []
-        for name, part in _parts(text).items():
+        for name, part in read_parts(text).items():
             if known is not None and name not in (*known, "", "(null)", "None"):
                 raise PatchwashError(f"its MTL file has no material {name!r}")
             meshes.append(_mesh(part, (known or {}).get(name, {}), picture))
-    except Exception as error:  # trimesh raises whatever NumPy does
+    except Exception as error:  # NumPy and trimesh have many ways to refuse a number
         raise PatchwashError(f"cannot read {path}: {describe_failure(error)}") from error
     return meshes
 
@@ -53,61 +54,18 @@ def _tidy(path: Path) -> str:
     """Lines without comments, indents, tabs or continuations."""
     data = path.read_bytes()
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = re.sub(r"\r\n?", "\n", data.decode(encoding, "replace"))
-    text = re.sub(r"(^|[ \t])#( .*|$)|^#.*", "", text, flags=re.M).replace("\\\n", " ")
-    return "\n".join(" ".join(line.split()) for line in text.split("\n"))
-
-
-def _parts(text: str) -> dict[str, dict[str, Any]]:
-    """trimesh's arrays for the faces of each material."""
-    points: dict[str, list[str]] = {"v": [], "vt": [], "vn": []}
-    faces: dict[str, list[str]] = {}
-    material = ""
-    for line in text.split("\n"):
-        key, _, rest = line.partition(" ")
-        if key == "v" and rest.count(" ") < 2:
-            raise PatchwashError("a vertex is not three finite numbers")
-        if key in points:
-            points[key].append(line)
-        elif key == "usemtl":
-            material = rest
-        elif key == "f":
-            faces.setdefault(material, []).append(_face(rest, points))
-    if not faces:
-        raise PatchwashError("it has no faces")
-    # Each material becomes an object, since trimesh keeps the names of those.
-    blocks = [f"o {number}\n" + "\n".join(lines) for number, lines in enumerate(faces.values())]
-    tidied = "\n".join([*points["v"], *points["vt"], *points["vn"], *blocks])
-    parts = load_obj(io.StringIO(tidied), skip_materials=True, split_objects=True)["geometry"]
-    return {name: parts[str(number)] for number, name in enumerate(faces)}
-
-
-def _face(corners: str, points: dict[str, list[str]]) -> str:
-    """A face's line with positive indices. A negative one counts back from this line."""
-    counts, checked = [len(lines) for lines in points.values()], []
-    for corner in corners.split():
-        indices = corner.split("/")
-        for place, index in enumerate(indices):
-            if index and not 0 < abs(int(index)) <= counts[place]:
-                raise PatchwashError(f"a face uses {list(points)[place]} {index}, which is missing")
-            if index.startswith("-"):
-                indices[place] = str(counts[place] + 1 + int(index))
-        checked.append("/".join(indices))
-    if len(checked) < 3:
-        raise PatchwashError("a face has fewer than three corners: is the file cut short?")
-    if len(checked) == 3:
-        return "f " + " ".join(checked)
-    # trimesh would fill in a concave polygon, and misreads some mixes of polygons.
-    outline = [points["v"][int(corner.split("/")[0]) - 1].split()[1:4] for corner in checked]
-    return "\n".join(
-        f"f {checked[a]} {checked[b]} {checked[c]}"
-        for a, b, c in triangulate([tuple(map(float, point)) for point in outline])
-    )
+    text = data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = _COMMENT.sub("", text).replace("\\\n", " ")
+    for blank in "\t\v\f\xa0\u3000":
+        text = text.replace(blank, " ")
+    while "  " in text:
+        text = text.replace("  ", " ")
+    return text.replace(" \n", "\n").replace("\n ", "\n").strip(" ")
 
 
 def _materials(path: Path, text: str) -> dict[str, dict[str, Any]] | None:
     """By name, or None if the file names no library."""
-    libraries, found = re.findall(r"^mtllib (.+)", text, re.M), {}
+    libraries, found = re.findall(r"\nmtllib (.+)", "\n" + text), {}
     for names in libraries:
         for name in re.split(r"(?i)(?<=\.mtl) ", names):
             library = _beside(path, name)
@@ -141,36 +99,36 @@ def _beside(path: Path, name: str) -> Path:
     )
 
 
-def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
-    vertices, faces = part["vertices"], part["faces"]
-    if not np.isfinite(vertices).all():
-        raise PatchwashError("a vertex is not three finite numbers")
-    uvs, painted = getattr(part["visual"], "uv", None), part.get("vertex_colors")
-    normals = part.get("vertex_normals")
-    if normals is None or not np.isfinite(normals).all():
-        normals = _corner_normals(vertices, faces)
-    else:
-        normals = normals[faces]
-
-    # trimesh splits vertices along the seams of the UV map. They are joined again here.
+def _mesh(part: Part, material: dict[str, Any], picture: Any) -> Mesh:
+    used, faces = _compact(part.corners[..., 0])
+    vertices, painted = part.vertices[used, :3], part.vertices[used, 3:]
+    normal_faces, normals = part.corners[..., 2], part.normals
+    if normals is None or not np.isfinite(normals[normal_faces]).all():
+        normals, normal_faces = _corner_normals(vertices, faces)
     colour = np.broadcast_to(material.get("kd", _GREY), vertices.shape)
-    if painted is not None:
+    if painted.size:
         colour = painted / (255 if painted.max() > 1.001 else 1)
     if np.isnan(colour).any():
         raise PatchwashError("a colour is not a number")
-    corners = np.concatenate([vertices[faces], normals, colour.clip(0, 1)[faces]], 2)
-    rows, welded = np.unique(corners.reshape(-1, 9), axis=0, return_inverse=True)
+
+    # Corners share a vertex if they agree in all but their UVs.
+    pairs, pair_faces = _compact(faces * len(normals) + normal_faces)
+    vertex, normal = np.divmod(pairs, len(normals))
+    rows, welded = _welded(
+        np.hstack([vertices[vertex], normals[normal], colour.clip(0, 1)[vertex]])
+    )
     positions, directions, colours = torch.from_numpy(rows).float().split(3, 1)
     texture: Texture = VertexTexture(colours)
-    if uvs is not None and ("picture" in material or painted is None):
-        image = colours[0].view(3, 1, 1)
+    if part.uvs is not None and ("picture" in material or not painted.size):
+        used, uv_faces = _compact(part.corners[..., 1])
+        image, uvs = colours[0].view(3, 1, 1), part.uvs[used]
         if "picture" in material:
             name, scale, offset = _map_statement(" ".join(material["picture"]))
             image, uvs = picture(_beside(material["library"], name)), uvs * scale + offset
         if not (abs(uvs) < _FARTHEST_UV).all():
             raise PatchwashError("a texture coordinate is not finite, or far outside 0 to 1")
-        texture = UVTexture(image, torch.tensor(uvs).float(), torch.tensor(faces))
-    elif "picture" in material and painted is None:
+        texture = UVTexture(image, torch.tensor(uvs).float(), torch.from_numpy(uv_faces))
+    elif "picture" in material and not painted.size:
         raise PatchwashError(f"material {material['name']!r} has a picture, but faces without UVs")
     finish = {
         name: float(np.mean(material[key]))
@@ -179,12 +137,37 @@ def _mesh(part: dict[str, Any], material: dict[str, Any], picture: Any) -> Mesh:
     }
     if material.get("illum") in (["0"], ["1"]) or finish.get("shininess") == 0:
         finish["specular"] = 0.0
-    return Mesh(positions, torch.from_numpy(welded).view(-1, 3), texture, directions, **finish)
+    return Mesh(positions, torch.from_numpy(welded[pair_faces]), texture, directions, **finish)
 
 
-def _corner_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """F x 3 x 3: smooth, except at sharp edges."""
-    positions, welded = np.unique(vertices, axis=0, return_inverse=True)
-    surface = trimesh.Trimesh(positions, welded.ravel()[faces], process=False)
-    smooth, flat = surface.vertex_normals[surface.faces], surface.face_normals[:, None]
-    return np.where((smooth * flat).sum(2, keepdims=True) > _CREASE_COSINE, smooth, flat)
+def _compact(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices in use, and each one's place among those."""
+    used, places = np.unique(indices, return_inverse=True)
+    return used, places.reshape(indices.shape)
+
+
+def _welded(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(rows, axis=0, return_inverse=True)`, several times faster."""
+    order = np.lexsort(rows.T[::-1])
+    rows, places = rows[order], np.empty_like(order)
+    is_new = np.append(True, (rows[1:] != rows[:-1]).any(1))
+    places[order] = is_new.cumsum() - 1
+    return rows[is_new], places
+
+
+def _corner_normals(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Normals, and F x 3 rows of them: smooth, except at sharp edges."""
+    positions, welded = _welded(vertices)
+    # Axes: x, y or z; the corner; the face.
+    corners = np.ascontiguousarray(welded[faces].T)
+    points = positions.T.take(corners, 1)
+    ahead = np.roll(points, -1, 1) - points
+    flat = np.cross(ahead[:, 0], ahead[:, 1], axis=0)
+    area = np.linalg.norm(flat, axis=0)
+    flat /= np.maximum(area, _TINY)
+    angles = np.arctan2(area, -(ahead * np.roll(ahead, 1, 1)).sum(0))
+    smooth = np.stack([np.bincount(corners.ravel(), (angles * each).ravel()) for each in flat])
+    smooth /= np.maximum(np.linalg.norm(smooth, axis=0), _TINY)
+    is_smooth = (smooth.take(corners, 1) * flat[:, None]).sum(0) > _CREASE_COSINE
+    chosen = np.where(is_smooth, corners, len(positions) + np.arange(len(faces)))
+    return np.hstack([smooth, flat]).T, chosen.T

@@ -1,11 +1,31 @@
-"""Cut a polygon in space into triangles, by clipping ears."""
+"""Cut polygons in space into triangles, by clipping ears."""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from patchwash.errors import PatchwashError
 
 _MOST_TESTS = 10**7  # of corners against dents: a few seconds
 _MOST_CROSSINGS = 8  # each costs a search of all corners, so beyond these the rest is a fan
+
+
+def triangles_of(points: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """F x 3 rows of `points`, which holds one polygon after another, of so many corners each."""
+    starts, firsts = np.cumsum(sizes) - sizes, np.cumsum(sizes - 2) - (sizes - 2)
+    triangles = np.repeat(starts, sizes - 2)[:, None] + np.arange(3)
+    quads = np.flatnonzero(sizes == 4)
+    corners = points[starts[quads, None] + np.arange(4)]
+    sides = np.roll(corners, -1, 1) - corners
+    turns = np.cross(np.roll(sides, 1, 1), sides)
+    areas = turns.sum(1, keepdims=True)
+    seen = np.take_along_axis(turns * areas, abs(areas).argmax(2, keepdims=True), 2)
+    convex = quads[(seen > 0).all((1, 2))]  # these are cut as `triangulate` would, all at once
+    triangles[firsts[convex] + 1] = starts[convex, None] + [0, 2, 3]
+    for face in np.setdiff1d(np.flatnonzero(sizes > 3), convex, assume_unique=True):
+        cut = triangulate(points[starts[face] :][: sizes[face]].tolist())
+        triangles[firsts[face] :][: len(cut)] = starts[face] + np.array(cut)
+    return triangles
 
 
 def triangulate(outline: Sequence[Sequence[float]]) -> list[tuple[int, int, int]]:
