@@ -1,5 +1,7 @@
 """The image convention: a float tensor, N x C x H x W, in [0, 1]."""
 
+from collections.abc import Callable
+
 import torch
 from PIL import Image
 from torch import Tensor
@@ -62,6 +64,13 @@ def pass_size(images: Tensor) -> int:
     if images.is_cpu:
         return max(1, PIXELS_PER_THREAD * torch.get_num_threads() // pixels)
     return max(1, min(_GPU_PIXELS // pixels, _GPU_IMAGES))
+
+
+def in_passes(function: Callable[..., Tensor], images: Tensor, *others: Tensor) -> Tensor:
+    """`function(images, *others)`, for `pass_size` rows of each at a time."""
+    if len(images) <= (size := pass_size(images)):
+        return function(images, *others)
+    return torch.cat([*map(function, *(each.split(size) for each in (images, *others)))])
 
 
 def white_level(dtype: torch.dtype) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchwash.clean.cleaner import Cleaner
+from patchwash.clean.learned import LearnedLocator
 from patchwash.clean.regions import Finding
 from patchwash.clean.tvr import TVRLocator, count_levels
 from patchwash.images import as_float
@@ -21,23 +22,25 @@ _SHOWN_SIDE = 800
 @torch.no_grad()
 def explain(cleaner: Cleaner, pixels: np.ndarray) -> tuple[Figure, Finding]:
     """The input, TVR's surface, the cleaner's score, its mask and the result."""
-    cleaned = pixels.copy()
-    finding = cleaner.clean_pixels(cleaned)
-    images = torch.from_numpy(pixels).permute(2, 0, 1)[None].to(device_of(cleaner))
+    images = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2).to(device_of(cleaner))
+    cleaned, score = pixels.copy(), cleaner.locator.score(images)
+    # The learned mask is where the score is positive, which spares the network a second run.
+    is_learned = isinstance(cleaner.locator, LearnedLocator)
+    finding = cleaner.clean_pixels(cleaned, (lambda _: score > 0) if is_learned else None)
     step = -(-max(pixels.shape[:2]) // _SHOWN_SIDE)
-    score = functional.max_pool2d(cleaner.locator.score(images), step, ceil_mode=True)[0, 0].cpu()
+    peaks = functional.max_pool2d(score, step, ceil_mode=True)[0, 0].cpu()
 
     figure = Figure((17, 3.9), layout="constrained")
     panels: dict[int, tuple[str, Any, dict[str, Any]]] = {
         1: ("Input", _shrunk(pixels, step), {}),
-        3: (f"Score ({cleaner.method}): red is suspect", score, {"cmap": "RdBu_r"}),
+        3: (f"Score ({cleaner.method}): red is suspect", peaks, {"cmap": "RdBu_r"}),
         4: (f"Mask: {finding.share:.1%}", finding.mask[::step, ::step], {"cmap": "gray"}),
         5: ("Result", _shrunk(cleaned, step), {}),
     }
     for place, (title, picture, style) in panels.items():
         axes = figure.add_subplot(1, 5, place, title=title, xticks=[], yticks=[])
         shown = axes.imshow(picture, **style)
-        if picture is score:
+        if picture is peaks:
             shown.set_norm(CenteredNorm())
             figure.colorbar(shown, shrink=0.7)
         elif picture.ndim == 2:

@@ -20,7 +20,7 @@ from patchwash.clean.resurface import resurface
 from patchwash.clean.steady import SteadyMask
 from patchwash.clean.tvr import TVRLocator
 from patchwash.errors import PatchwashError, check_choice
-from patchwash.images import as_float, check_images
+from patchwash.images import as_float, check_images, in_passes, pass_size
 from patchwash.models.hardware import device_of, has_fast_bfloat16
 
 _QUICK_FROM = 200_000  # pixels; a smaller video frame is quick enough in single precision
@@ -74,7 +74,7 @@ class Cleaner(nn.Module):
 
     def score(self, images: Tensor) -> Tensor:
         """The differentiable evidence behind the mask, N x 1 x H x W; above 0 is suspect."""
-        score = self.locator.score(_as_batch(images))
+        score = in_passes(self.locator.score, _as_batch(images))
         return score if images.ndim == 4 else score[0]
 
     def fill(self, images: Tensor, mask: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class Cleaner(nn.Module):
         expected = (*images.shape[:-3], 1, *images.shape[-2:])
         if mask.shape != expected:
             raise PatchwashError(f"the mask must have shape {expected}, not {tuple(mask.shape)}")
-        if mask.numel() and not 0 <= mask.min() <= mask.max() <= 1:
+        if mask.dtype != torch.bool and mask.numel() and not 0 <= mask.min() <= mask.max() <= 1:
             raise PatchwashError("the mask must lie in [0, 1]")
         return self._fill(batch, mask.reshape(len(batch), *expected[-3:])).view_as(images)
 
@@ -114,12 +114,18 @@ class Cleaner(nn.Module):
         return finding
 
     def _fill(self, images: Tensor, mask: Tensor) -> Tensor:
+        size = pass_size(images)
+        if len(images) > size and (images.requires_grad or mask.requires_grad):
+            # Going backward, each write into one result would cost a copy of all of it.
+            return in_passes(self._fill, images, mask)
         cleaned = images.clone()
-        hit = mask.bool().view(torch.uint8).amax((1, 2, 3)).bool()
-        if len(images) and hit.all():
-            resurface(images, mask, self.filler, cleaned)
-        elif hit.any():
-            cleaned[hit] = self._fill(images[hit], mask[hit])
+        for first in range(0, len(images), size):
+            part, holes, out = (each[first : first + size] for each in (images, mask, cleaned))
+            hit = holes.bool().view(torch.uint8).amax((1, 2, 3)).bool()
+            if hit.all():
+                resurface(part, holes, self.filler, out)
+            elif hit.any():
+                out[hit] = self._fill(part[hit], holes[hit])
         return cleaned
 
 
@@ -146,7 +152,7 @@ class VideoCleaner:
 
 def _as_tensors(pixels: np.ndarray, cleaner: Cleaner) -> tuple[Tensor, Tensor]:
     """A view of the pixels as a batch, and the same on the cleaner's device."""
-    given = torch.from_numpy(pixels).permute(2, 0, 1)[None]
+    given = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)  # known as channels-last this way
     return given, given.to(device_of(cleaner))
 
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchwash.clean.boxes import masked_boxes
+
 # A pyramid cell counts as known once this share of it is. A low share carries the colours at a
 # hole's rim far inwards, which measured three points of top-1 better than a plain average.
 KNOWN_SHARE = 1 / 16
@@ -37,12 +39,29 @@ class PyramidFiller(Filler):
 
 
 def pyramid_fill(images: Tensor, holes: Tensor) -> Tensor:
-    level = torch.cat([torch.where(holes, 0, images), (~holes).to(images.dtype)], 1)
-    levels = [level]
-    while max(level.shape[2:]) > 1:
-        level = _halved(level)
+    filled = images.clone()
+    if not (boxes := list(masked_boxes(holes))):
+        return filled
+    level = torch.cat([images, torch.ones_like(images[:, :1])], 1)
+    for rows, columns in boxes:
+        level[..., rows, columns].masked_fill_(holes[..., rows, columns], 0)
+    fill = _push_pull(_halved(level))
+    # The finest level is most of the work, and changes only in the holes.
+    for rows, columns in boxes:
+        box = (..., rows, columns)
+        inside = _stretched(_stretched(fill, 2, images.shape[2], rows), 3, images.shape[3], columns)
+        filled[box] = torch.where(holes[box], inside, images[box])
+    return filled
+
+
+def _push_pull(level: Tensor) -> Tensor:
+    """Colours from sums of known colours and, in the last channel, the share that is known."""
+    levels = []
+    # A level that counts as known all over takes nothing from coarser ones.
+    while max(level.shape[2:]) > 1 and level[:, -1].amin() < KNOWN_SHARE:
         levels.append(level)
-    known = levels.pop()[:, -1:]
+        level = _halved(level)
+    known = level[:, -1:]
     fill = torch.where(known > 0, level[:, :-1] / known.clamp_min(1e-12), 0.5)
     for level in reversed(levels):
         known = level[:, -1:]
@@ -50,6 +69,15 @@ def pyramid_fill(images: Tensor, holes: Tensor) -> Tensor:
         colour = level[:, :-1] / known.clamp_min(1e-12)
         fill = torch.lerp(coarse, colour, (known / KNOWN_SHARE).clamp_max_(1))
     return fill
+
+
+def _stretched(values: Tensor, dim: int, side: int, span: slice) -> Tensor:
+    """One span of `values`, resized bilinearly to `side` along rows (2) or columns (3)."""
+    count = values.shape[dim]
+    centres = torch.arange(span.start + 0.5, span.stop, dtype=torch.float32, device=values.device)
+    places = (centres * (count / side) - 0.5).clamp_(0, count - 1)
+    before, after = (values.index_select(dim, at.long()) for at in (places, places.ceil()))
+    return torch.lerp(before, after, places.frac().to(values.dtype).view(-1, *[1] * (3 - dim)))
 
 
 def _halved(level: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchwash.clean.boxes import masked_boxes
 from patchwash.clean.fillers import Filler, pyramid_fill
-from patchwash.clean.resurface import masked_boxes
 from patchwash.clean.weights_file import SHIPPED, load_weights
 
 KIND = "inpainter weights"

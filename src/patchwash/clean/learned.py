@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from patchwash.clean.boxes import masked_boxes
 from patchwash.clean.locator import Locator
 from patchwash.clean.locator_net import CELL, REACH, LocatorNet
-from patchwash.clean.resurface import enlarge, masked_boxes, pad_cells
+from patchwash.clean.resurface import enlarge, pad_cells
 from patchwash.clean.weights_file import SHIPPED, load_weights
 from patchwash.data.stamp import damaged
 from patchwash.errors import PatchwashError
@@ -26,7 +28,7 @@ _LOGITS_PER_SENSITIVITY = 10
 _FINE_SLACK, _COARSE_SLACK, _NEAR_SLACK = 1.5, -1.0, 2.0
 _CORE_REACH = 2  # in blocks of 4 x 4 cells
 _TILE = 2048
-_PIXELS_PER_PASS = 500_000
+_PIXELS_PER_PASS, _PIXELS_IN_CACHE = 500_000, 100_000
 
 
 class LearnedLocator(Locator):
@@ -105,10 +107,10 @@ class LearnedLocator(Locator):
                     kept = min(_TILE // CELL, logits.shape[dim] - skipped)
                     parts.append(logits.narrow(dim, skipped, kept))
                 return torch.cat(parts, dim)
-        rgb = as_float(images).expand(-1, 3, -1, -1)
+        # Layout and precision change in two steps: in one, PyTorch goes value by value.
+        rgb = as_float(images).expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
         with torch.autocast(images.device.type, enabled=False):
-            dtype = self.net.head.weight.dtype
-            return self.net(rgb.to(dtype, memory_format=torch.channels_last)).float()
+            return self.net(rgb.to(self.net.head.weight.dtype)).float()
 
 
 def level_evidence(logits: Tensor, finest: bool) -> tuple[Tensor, Tensor]:
@@ -117,7 +119,9 @@ def level_evidence(logits: Tensor, finest: bool) -> tuple[Tensor, Tensor]:
     # Coarse levels draw coarse outlines, so they leave small patches to the finer ones.
     radius = 1 if finest else 2
     padded = functional.pad(wide, (radius,) * 4, "replicate")
-    return cells, functional.avg_pool2d(padded, 2 * radius + 1, 1)
+    shifts = [slice(first, first - 2 * radius or None) for first in range(2 * radius + 1)]
+    down = reduce(torch.add, (padded[:, :, shift] for shift in shifts))  # pooling is slower
+    return cells, reduce(torch.add, (down[..., shift] for shift in shifts)) / len(shifts) ** 2
 
 
 def to_pixels(cells: Tensor, shape: torch.Size) -> Tensor:
@@ -131,9 +135,12 @@ def _resized(values: Tensor, factor: int, shape: torch.Size, mode: str = "biline
 
 def _halved(images: Tensor) -> Tensor:
     """Means of 2 x 2 pixels, a strip at a time. An odd last row or column counts twice."""
-    rows = 2 * max(1, _PIXELS_PER_PASS // (2 * images.shape[3]))
-    strips = [_pair_sums(_pair_sums(as_float(strip), 2), 3) / 4 for strip in images.split(rows, 2)]
-    return strips[0] if len(strips) == 1 else torch.cat(strips, 2)
+    pixels = _PIXELS_IN_CACHE if images.is_cpu else _PIXELS_PER_PASS
+    rows = 2 * max(1, pixels // (2 * images.shape[3]))
+    # Joined with the channels last, as the network wants them.
+    strips = images.permute(0, 2, 3, 1).split(rows, 1)
+    sums = [_pair_sums(_pair_sums(as_float(strip), 1), 2) for strip in strips]
+    return (sums[0] if len(sums) == 1 else torch.cat(sums, 1)).div_(4).permute(0, 3, 1, 2)
 
 
 def _pair_sums(values: Tensor, dim: int) -> Tensor:

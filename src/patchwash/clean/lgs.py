@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from patchwash.clean.locator import Locator
 from patchwash.clean.windows import spread_windows, window_sums
-from patchwash.images import as_float, to_grey
+from patchwash.images import as_float, in_passes, to_grey
 
 WINDOW = 15
 STRIDE = 10
@@ -19,14 +19,18 @@ class LGSLocator(Locator):
     """Dims steep pixels, in those windows where the normalised gradient is high on average."""
 
     def forward(self, images: Tensor) -> Tensor:
-        gradient = _normalised_gradient(images)
-        busy = _window_means(gradient.detach()) > THRESHOLD
-        kept = spread_windows(busy, images.shape, WINDOW, STRIDE)
-        return torch.where(kept, gradient, 0).mul_(STRENGTH).clamp_(max=1)
+        return in_passes(_soft_mask, images)
 
     def score(self, images: Tensor) -> Tensor:
         excess = (_window_means(_normalised_gradient(images)) - THRESHOLD) / THRESHOLD
         return spread_windows(excess, images.shape, WINDOW, STRIDE)
+
+
+def _soft_mask(images: Tensor) -> Tensor:
+    gradient = _normalised_gradient(images)
+    busy = _window_means(gradient.detach()) > THRESHOLD
+    kept = spread_windows(busy, images.shape, WINDOW, STRIDE)
+    return torch.where(kept, gradient, 0).mul_(STRENGTH).clamp_(max=1)
 
 
 def _normalised_gradient(images: Tensor) -> Tensor:

@@ -1,16 +1,14 @@
 """The paper's formula, (1 - mask) * image + mask * fill, at a cost that follows the mask's size."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from patchwash.clean.boxes import masked_boxes
 from patchwash.clean.fillers import Filler
 from patchwash.images import as_float, choose, white_level
-
-_BAND_PIXELS = 250_000
 
 
 def resurface(images: Tensor, mask: Tensor, filler: Filler, out: Tensor) -> None:
@@ -29,20 +27,6 @@ def resurface(images: Tensor, mask: Tensor, filler: Filler, out: Tensor) -> None
         else:
             blend = torch.lerp(as_float(images[box]), fill, mask[box].to(fill.dtype))
             out[box] = _like(blend, images)
-
-
-def masked_boxes(mask: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Boxes that hold all of the mask, each small enough to stay in the processor's cache."""
-    height, width = mask.shape[2:]
-    band = max(1, _BAND_PIXELS // width) if mask.is_cpu else height
-    for top in range(0, height, band):
-        touched = mask[:, 0, top : top + band].bool().view(torch.uint8).amax(0)
-        rows, columns = (touched.amax(dim).nonzero() for dim in (1, 0))
-        if len(rows):
-            yield (
-                slice(top + int(rows[0]), top + int(rows[-1]) + 1),
-                slice(int(columns[0]), int(columns[-1]) + 1),
-            )
 
 
 def pad_cells(cells: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchwash.clean.resurface import masked_boxes
+from patchwash.clean.boxes import masked_boxes
 from patchwash.images import as_float, choose
 
 _GAIN, _MOST = 4, 13  # life won by each frame in which a pixel is found, and its cap
@@ -27,19 +27,20 @@ class SteadyMask:
         if mask.dtype != torch.bool:  # a soft mask follows single pixels, and cannot be held
             return mask
         if self._life is None or (frame.shape, frame.dtype) != self._layout():
-            if not mask.view(torch.uint8).any():
+            if not mask.view(torch.uint8).amax():
                 self._life = None
                 return mask
             self._life, self._as_found = torch.zeros_like(mask, dtype=torch.int8), frame.clone()
+        held = torch.zeros_like(mask)
         for rows, columns in masked_boxes(mask | self._life.bool()):
             box = (..., rows, columns)
             found, life = mask[box], self._life[box]
             cost = torch.where(_moved(frame[box], self._as_found[box]), _MOVED_COST, _STILL_COST)
             life.copy_(torch.where(found, life + _GAIN, life - cost).clamp(0, _MOST))
-            fresh = found | (life == 0)
+            held[box] = life.bool()
+            fresh = found | ~held[box]
             self._as_found[box] = choose(fresh, frame[box], self._as_found[box])
-        held = self._life.bool()
-        if not held.view(torch.uint8).any():
+        if not held.view(torch.uint8).amax():
             self._life = None
         return held
 

@@ -195,19 +195,22 @@ class _Editor:
 def _restore_outside(mask: np.ndarray, decoded: av.VideoFrame, edited: av.VideoFrame) -> None:
     """Undo the trip through RGB wherever nothing was painted."""
     dtype = np.uint16 if decoded.format.components[0].bits > 8 else np.uint8
+    painted = np.flatnonzero(mask.any(1))
     outside: dict[tuple[int, int], np.ndarray] = {}
     for old, new in zip(decoded.planes, edited.planes, strict=True):
         shape = old.height, old.width
+        down, across = (-(-full // side) for full, side in zip(mask.shape, shape, strict=True))
+        top, bottom = (painted[0] // down, painted[-1] // down + 1) if len(painted) else (0, 0)
         if shape not in outside:
             # A chroma sample is painted if any of its pixels is.
-            down, across = (-(-full // side) for full, side in zip(mask.shape, shape, strict=True))
-            touched = np.zeros(shape, np.uint8)
+            touched = np.zeros((bottom - top, old.width), np.uint8)
             for row, column in np.ndindex(down, across):
-                part = mask[row::down, column::across]
+                part = mask[top * down + row : bottom * down : down, column::across]
                 touched[: part.shape[0], : part.shape[1]] |= part
             outside[shape] = touched == 0
         source, target = (
             np.frombuffer(memoryview(plane), dtype).reshape(plane.height, -1)[:, : plane.width]
             for plane in (old, new)
         )
-        np.copyto(target, source, where=outside[shape])
+        target[:top], target[bottom:] = source[:top], source[bottom:]
+        np.copyto(target[top:bottom], source[top:bottom], where=outside[shape])
