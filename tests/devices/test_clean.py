@@ -145,7 +145,11 @@ def test_demo(device, cli, tmp_path, monkeypatch):
     assert cli("demo", "-o", tmp_path, "--device", device.type).status == 0
     plain, patched, cleaned = seen.images
     assert plain.device == device and (cleaned - plain).norm() < (patched - plain).norm() / 3
+    assert cli("demo", "-o", tmp_path).status == 0
+    (tmp_path / "demo.png").write_text("mine")
     assert "--overwrite" in cli("demo", "-o", tmp_path).err
+    assert (tmp_path / "demo.png").read_text() == "mine"
+    assert cli("demo", "-o", tmp_path, "--overwrite").status == 0
 
 
 def test_export_gives_the_same_graph(device, cli, tmp_path):

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 from skimage import data as sample_photos
 from torch import Tensor
 
@@ -53,8 +56,8 @@ def run_demo(device: torch.device) -> list[Scene]:
     return scenes
 
 
-def draw_demo(scenes: list[Scene]) -> Figure:
-    figure = Figure((7.5, 2.7 * len(scenes) + 0.3), layout="constrained")
+def draw_demo(scenes: list[Scene]) -> Image.Image:
+    figure = Figure((7.5, 2.7 * len(scenes) + 0.3), dpi=100, layout="constrained")
     for row, scene in zip(figure.subplots(len(scenes), 3, squeeze=False), scenes, strict=True):
         for stage, axes in enumerate(row):
             axes.imshow(to_picture(scene.images[stage]))
@@ -63,4 +66,6 @@ def draw_demo(scenes: list[Scene]) -> Figure:
             axes.set(xticks=[], yticks=[], frame_on=False)
             if scene is scenes[0]:
                 axes.set_title(STAGES[stage].capitalize(), size=13)
-    return figure
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

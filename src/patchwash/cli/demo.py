@@ -8,7 +8,6 @@ import typer
 
 from patchwash.cli import options
 from patchwash.cli.console import printable
-from patchwash.data.atomic import atomic_path
 
 
 def demo(
@@ -23,20 +22,19 @@ def demo(
     from rich.table import Table
 
     from patchwash.audit.demo import PHOTOS, STAGES, draw_demo, run_demo
+    from patchwash.audit.demo_files import is_marked, save_marked
     from patchwash.images import to_picture
     from patchwash.models.hardware import pick_device
 
     picture, patched = output / "demo.png", output / "patched"
     for path in (picture, *(patched / f"{name}.png" for name in PHOTOS)):
-        options.check_output(path, overwrite)
+        options.check_output(path, overwrite or is_marked(path))
     scenes = run_demo(pick_device(device))
     table = Table("", *STAGES, title="What ResNet-18 sees")
     for scene in scenes:
         table.add_row(scene.name, *scene.answers)
-        with atomic_path(patched / f"{scene.name}.png") as partial:
-            to_picture(scene.images[1]).save(partial, "PNG")
-    with atomic_path(picture) as partial:
-        draw_demo(scenes).savefig(partial, format="png", dpi=100)
+        save_marked(to_picture(scene.images[1]), patched / f"{scene.name}.png")
+    save_marked(draw_demo(scenes), picture)
     Console().print(table)
     print(printable(f"The picture is {picture}."))
     command = ["patchwash", "clean", str(patched), "-o", str(output / "cleaned")]
