@@ -98,10 +98,15 @@ class Hide(Goal):
     score: Callable[[Tensor], Tensor]
 
     def assess(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
+        loss, found = self.exposure(outcome)
+        return loss, found == 0
+
+    def exposure(self, outcome: Outcome) -> tuple[Tensor, Tensor]:
+        """Each image's loss, and the share of the attacker's pixels that is found."""
         score, mask = self.score(outcome.images), outcome.mask
-        loss = (functional.softplus(score + 1) * mask).sum((1, 2, 3))
-        hidden = (score.detach() * mask).amax((1, 2, 3)) <= 0
-        return loss / mask.sum((1, 2, 3)).clamp_min(1), hidden
+        shares = mask / mask.sum((1, 2, 3), True).clamp_min(1)
+        loss = (functional.softplus(score + 1) * shares).sum((1, 2, 3))
+        return loss, (~(score <= 0) * shares).sum((1, 2, 3))
 
 
 @dataclass(frozen=True)

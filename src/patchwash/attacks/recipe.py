@@ -19,15 +19,19 @@ _STEP = 0.1
 _STEALTHY_STEP = 0.03  # large steps are themselves the noise that a cleaner looks for
 
 
+def score_of(victim: Victim) -> Callable[[Tensor], Tensor]:
+    score = getattr(victim.defense, "score", None)
+    if score is None:
+        raise PatchwashError("stealth needs a defence with a score to hide from")
+    return score
+
+
 def against_defense(
     goal: Goal, victim: Victim, stealth: float, through: Through | None
 ) -> tuple[Goal, Through]:
     """The goal with hiding from the victim's cleaner added, and how the search passes that."""
     if stealth:
-        score = getattr(victim.defense, "score", None)
-        if score is None:
-            raise PatchwashError("stealth needs a defence with a score to hide from")
-        goal = AllOf(((1.0, goal), (stealth, Hide(score))))
+        goal = AllOf(((1.0, goal), (stealth, Hide(score_of(victim)))))
     # A patch that hides reaches the model unchanged, so it is trained on that picture.
     return goal, check_through(through or ("bypass" if stealth else "bpda"))
 
@@ -47,6 +51,7 @@ class PatchRecipe:
     palette: tuple[tuple[float, ...], ...] = PRINTABLE_COLOURS
     defense: nn.Module | None = None
     stealth: float = 0.0
+    disguise: bool = False
     through: Through | None = None
     step_size: float | None = None
     bfloat16: bool = True
@@ -63,6 +68,8 @@ class PatchRecipe:
         check_at_least(0, tv_weight=self.tv_weight, print_weight=self.print_weight)
         check_at_least(0, stealth=self.stealth, step_size=self.step_size or 0)
         check_through(self.through or "bpda")
+        if self.disguise and not self.stealth:
+            raise PatchwashError("a disguise is for hiding from a cleaner: set stealth too")
         if self.palette is not PRINTABLE_COLOURS and not self.print_weight:
             raise PatchwashError("a palette needs a print_weight")
 

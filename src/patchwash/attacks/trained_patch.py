@@ -1,6 +1,7 @@
 """LaVAN: Karmon, Zoran and Goldberg, "Localized and Visible Adversarial Noise" (2018)."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from patchwash.attacks.batch import Batch, Classes
 from patchwash.attacks.descent import Found
-from patchwash.attacks.recipe import PatchRecipe
+from patchwash.attacks.disguise import FoolOnTheVerge, loudest_photo, what_is_covered
+from patchwash.attacks.goals import Hide
+from patchwash.attacks.recipe import PatchRecipe, score_of
 from patchwash.attacks.result import PatchResult
 from patchwash.attacks.scoring import score_patches
 from patchwash.attacks.victim import Model, Victim
@@ -38,6 +41,8 @@ def lavan(
         threat = recipe.threat(Pose())
         start = threat.init(as_float(images), generator)
         draws = threat.draw(len(batch), generator, images.device)
+        if recipe.disguise:
+            start = what_is_covered(threat, start, batch, draws)
         descent = recipe.descent(victim, threat, steps)
         if recipe.camera:
             found = descent.in_expectation(start, lambda: batch, generator)
@@ -97,12 +102,21 @@ def train_universal(
 ) -> tuple[Patches, Found]:
     """The training alone, inside a session, on `count` images that `fetch` reads as needed."""
     check_at_least(1, batch_size=batch_size)
-    threat, sample = recipe.threat(universal_pose(recipe.patch_count)), fetch(torch.tensor([0])).images
+    threat, sample = (
+        recipe.threat(universal_pose(recipe.patch_count)),
+        fetch(torch.tensor([0])).images,
+    )
     if threat.outline.shape == sample.shape[2:]:  # stickers drawn on the whole image stay put
         threat = recipe.threat(Pose())
     start = threat.init(as_float(sample), generator)
     descent = recipe.descent(victim, threat, steps, on_step)
-    found = descent.in_expectation(
-        start, lambda: fetch(torch.randint(count, (batch_size,), generator=generator)), generator
-    )
-    return threat, found
+    stealth = start.new_full((), recipe.stealth / 4)
+    if recipe.disguise:
+        start = loudest_photo(victim, threat, start, fetch, count)
+        hide = Hide(score_of(victim))
+        descent = replace(descent, goal=FoolOnTheVerge(hide, recipe.stealth, stealth))
+
+    def draw() -> Batch:
+        return fetch(torch.randint(count, (batch_size,), generator=generator))
+
+    return threat, descent.in_expectation(start, draw, generator, stealth)

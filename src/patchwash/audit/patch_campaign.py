@@ -1,6 +1,6 @@
 """The audit of patches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -123,23 +123,30 @@ class PatchCampaign(Campaign):
         victim = trials.defense.victim
         if not self.training or isinstance(trials.defense.module, PatchCleanser):
             return []
-        victims = {"universal, knows the defence" if aware else "universal": victim}
+        hides = hasattr(trials.defense.cleaner, "score")
+        plain = PatchRecipe(self.side, stealth=suite.STEALTH * hides)
+        disguised = replace(plain, disguise=hides)
+        plans = {"universal, knows the defence" if aware else "universal": (victim, plain)}
         if isinstance(victim, GuardVictim):
-            victims = {"universal, slips past the guard": victim.using("slip")}
+            plans = {"universal, slips past the guard": (victim.using("slip"), disguised)}
             if self.preset.thorough:
-                victims["universal, lures the guard's window"] = victim.using("lure")
-        return [each for item in victims.items() for each in self._trained(trials, *item, aware)]
+                plans["universal, lures the guard's window"] = victim.using("lure"), disguised
+        elif hides:
+            plans["universal, disguised as a photo"] = victim, disguised
+        trained = (self._trained(trials, name, *plan, aware) for name, plan in plans.items())
+        return [attack for each in trained for attack in each]
 
-    def _trained(self, trials: Trials, name: str, victim: Victim, aware: bool) -> list[Attack]:
+    def _trained(
+        self, trials: Trials, name: str, victim: Victim, recipe: PatchRecipe, aware: bool
+    ) -> list[Attack]:
         defense, training, steps = trials.defense, self.training, self.preset.universal_steps
         target = None if aware else self.target
-        stealth = suite.STEALTH if hasattr(defense.cleaner, "score") else 0
 
         def train() -> dict[str, Tensor]:
             with victim.session(self.seed, self.device) as generator:
                 _, found = train_universal(
                     victim,
-                    PatchRecipe(self.side, stealth=stealth),
+                    recipe,
                     lambda rows: read_batch(
                         self.images, rows + training.start, self.device, target
                     ),

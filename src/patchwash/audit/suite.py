@@ -34,6 +34,7 @@ Family = Literal[
 
 STEALTH = 2.0
 LONGER = 4
+_DISGUISED = {"stealth": STEALTH / 4, "disguise": True}
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,13 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
     cleaner = defense.cleaner
     # On TVR's grid, pieces on the corners of its blocks touch every block and lift the fence.
     pieces: dict[str, Any] = {
-        "patch_count": next(n * n for n in (4, 3, 2, 1) if (side // n * n) ** 2 >= 0.8 * side * side),
+        "patch_count": next(
+            n * n for n in (4, 3, 2, 1) if (side // n * n) ** 2 >= 0.8 * side * side
+        ),
         "pose": Pose(shift=0.01, grid=True),
     }
     if isinstance(defense.victim, GuardVictim):
-        stealth = {"stealth": STEALTH / 4} if hasattr(cleaner, "score") else {}
+        stealth = _DISGUISED if hasattr(cleaner, "score") else {}
         return {
             "slipping past": {"tactic": "slip", **stealth},
             "slipping past, scattered": {"tactic": "slip", **stealth, **pieces},
@@ -123,6 +126,7 @@ def white_box_options(defense: Defense, side: int) -> dict[str, dict[str, Any]]:
     if not hasattr(cleaner, "score"):
         return {name: plain[name] for name in ("BPDA", "own gradient", "scattered pieces")}
     hiding: dict[str, Any] = {
+        "hiding, disguised": _DISGUISED,
         "hiding": {"stealth": STEALTH},
         "hiding, smooth": {"stealth": STEALTH / 4, "smooth": 3},
         "hiding, scattered": {"stealth": STEALTH, **pieces},

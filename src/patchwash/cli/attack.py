@@ -48,6 +48,10 @@ def attack(
         str | None, typer.Option(help="Measure the change in linf, l2 or, for some, l0.")
     ] = None,
     stealth: shared.Stealth = None,
+    disguise: Annotated[
+        bool | None,
+        typer.Option("--disguise", help="With --stealth, start as a photo instead of as grey."),
+    ] = None,
     steps: Annotated[
         int | None, _count("Steps of the search; each attack has its default.")
     ] = None,

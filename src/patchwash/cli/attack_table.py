@@ -8,7 +8,8 @@ from patchwash.errors import PatchwashError
 _SHAPE = ("patch_size", "patch_count", "shape", "smooth", "print_size")
 _POSE = ("rotation", "shift", "camera")
 _GRADIENT = ("steps", "through", "eot_samples")
-_PATCH = ("tv_weight", "print_weight", "palette", "stealth", *_GRADIENT, *_SHAPE, *_POSE)
+_HIDING = ("stealth", "disguise")
+_PATCH = ("tv_weight", "print_weight", "palette", *_HIDING, *_GRADIENT, *_SHAPE, *_POSE)
 _BALL = ("eps", "norm")
 
 _PHYSICAL = {
