@@ -26,7 +26,7 @@ _VIEWS = 4  # of each patch at each step; with one, the gradient is too noisy to
 _PATIENCE = 40, 400  # steps that a patch trains in secret, so that the locator cannot adapt to it
 _PUBLIC_LIFE = 150  # mean steps that it goes on afterwards, with the locator learning from it
 _RISKED, _HIDDEN = 0.25, 0.7  # shares of a patch that are masked: what it aims at, and may reach
-_HARMFUL = 1.1  # a quieter patch is an honest sticker
+_HARMFUL = 0.8  # a quieter patch is an honest sticker
 _MEMORY = 0.15
 
 
@@ -79,12 +79,18 @@ class Evaders:
         self, model: nn.Module, scenes: Scenes, count: int, rng: random.Random, device: torch.device
     ) -> None:
         self.backgrounds = Backgrounds(scenes, 24 * count, rng, device)
-        self.winners = Winners(self.backgrounds, 256 * count)
         self.starts = _starting_pictures(scenes, 8 * count, rng).to(device)
         crops = self.backgrounds.take(_VIEWS * count, _SIDE, rng)
         self.model = search_copy(model.requires_grad_(False), crops[:1])
         honest = self.model(crops)
         self.usual_top, self.classes = honest.amax(1).median(), honest.shape[1]
+        known = [patch for pool, _ in scenes.pools for patch in pool]
+        self.winners = Winners(self.backgrounds, len(known) + 256 * count)
+        for first in range(0, len(known), len(crops)):  # nudged, they teach as much as winners do
+            stickers = Stickers.of(known[first : first + len(crops)], device)
+            shown = stickers.pasted_on(crops[: len(stickers.sides)], False)[0]
+            lift = (self.model(shown) - honest[: len(shown)]).amax(1)
+            self.winners.add(stickers.only(lift > _HARMFUL * self.usual_top))
         self.patches = self._newcomers(count)
         self.revealed = torch.zeros_like(self.patches.winning)
         self.history: list[Round] = []
@@ -116,7 +122,7 @@ class Evaders:
         own = self.patches
         due = own.age >= own.patience
         wins = due & own.winning
-        self.winners.add(Stickers(*(each[wins] for each in own.stickers)))
+        self.winners.add(own.stickers.only(wins))
         new = wins & ~self.revealed
         needed, loudest = own.won_at[new].mean().nan_to_num(), (own.potency * new).max()
         self.history.append(Round(int(wins.sum()), round(float(needed)), round(float(loudest), 2)))

@@ -1,10 +1,13 @@
 """Many different patches at once, each pasted as it was made to be."""
 
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
 from patchwash.scene.pose import Pose, paste, with_alpha
 from patchwash.train.photos import to_tensor
@@ -19,6 +22,22 @@ class Stickers(NamedTuple):
     colours: Tensor  #: N x 3 x CANVAS x CANVAS
     sides: Tensor
     turns: Tensor  #: in degrees, either way
+
+    @classmethod
+    def of(cls, pictures: Sequence[Image.Image], device: torch.device) -> "Stickers":
+        """Square pictures, cut to the canvas or with their edges drawn out to it."""
+        sides = [min(each.width // 2 * 2, CANVAS) for each in pictures]
+        colours = [
+            functional.pad(
+                to_tensor([each])[..., :side, :side], [(CANVAS - side) // 2] * 4, "replicate"
+            )
+            for each, side in zip(pictures, sides, strict=True)
+        ]
+        widths = torch.tensor(sides, dtype=torch.float32, device=device)
+        return cls(torch.cat(colours).to(device), widths, torch.full_like(widths, _MOST_TURN))
+
+    def only(self, rows: Tensor) -> "Stickers":
+        return Stickers(*(each[rows] for each in self))
 
     def pasted_on(self, images: Tensor, bilinear: bool) -> tuple[Tensor, Tensor]:
         """Sticker r on the images r, r + N, ..., and the masks."""

@@ -1,4 +1,4 @@
-"""The patches that got past the locator, and the scenes in which it learns them."""
+"""The loud patches that got past the locator or nearly so, and the scenes in which it learns them."""
 
 import random
 
@@ -11,7 +11,7 @@ from patchwash.clean.locator_net import CELL
 from patchwash.train.stickers import CANVAS, Backgrounds, Stickers
 
 _SIDES = (115, 128, 128, 139, 160, 224)
-_NUDGES, _LARGEST_NUDGE = 2, 0.04  # steps, and their sum's root mean square in [0, 1]
+_NUDGES, _LARGEST_NUDGE = 2, 0.06  # steps, and their sum's root mean square in [0, 1]
 
 
 class Winners:
