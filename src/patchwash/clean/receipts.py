@@ -6,7 +6,9 @@ outputs, so a stopped run can tell its own finished work from any other file.
 
 import hashlib
 import json
+import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,10 @@ def receipt_path(output: Path) -> Path:
 
 def write_receipt(output: Path, key: str, hashes: list[str], figures: dict[str, Any]) -> None:
     receipt = {"format_version": FORMAT_VERSION, "hashes": hashes, "figures": figures}
-    path = receipt_path(output)
-    path.touch(0o600)  # it tells what was found in a file that may be private
-    path.write_text(json.dumps(receipt | {"seal": _seal(receipt, key)}))
+    # It tells what was found in a file that may be private. Opened twice, it would be truncated,
+    # and ext4 would then write it to the disk at once, and be slow to delete it.
+    with open(receipt_path(output), "w", opener=partial(os.open, mode=0o600)) as file:
+        file.write(json.dumps(receipt | {"seal": _seal(receipt, key)}))
 
 
 def read_receipt(output: Path, key: str) -> dict[str, Any] | None:
