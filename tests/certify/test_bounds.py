@@ -10,7 +10,8 @@ from scipy.optimize import OptimizeResult, linprog
 from torch import nn
 
 from patchwash import PatchwashError, attacks, certify
-from patchwash.certify import program, verification
+from patchwash.certify import operations, program, verification
+from patchwash.certify.rounding import Rounding
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
@@ -56,6 +57,28 @@ def test_allowance_covers_long_sums(dtype):
     one_by_one = [np.add.accumulate(t, 1)[:, -1] for t in (terms, np.sort(terms), terms[:, ::-1])]
     for logits in [model(images), *(torch.tensor(s).to(dtype) + model[2].bias for s in one_by_one)]:
         assert ((lower <= logits) & (logits <= upper)).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_shortcuts_cover_the_full_allowance(dtype):
+    torch.manual_seed(0)
+    rounding, largest = Rounding(dtype, torch.device("cpu")), torch.finfo(dtype).max
+    weight, bias = torch.randn(4, 3, 3, 3).double(), torch.randn(4).double()
+    radius, size = torch.rand(2, 5, 3, 6, 6).double()
+    for op in (
+        operations.Dense(weight.view(18, 6), None),
+        operations.Convolution(weight, bias, (2, 1), ((1, 2), (0, 0)), (1, 1), 1),
+    ):
+        full = op.spread(radius) + rounding.error(op, size)
+        ratio = rounding.spread_with_error(op, radius, size.clone()) / full
+        assert ratio.min() > 1 - 1e-14 and ratio.max() < 1.001
+        ceiling, verdicts = rounding.ceiling(op, torch.ones_like(size[:1])), set()
+        for power in range(24):
+            sizes = size * (largest * 0.7**power)
+            verdicts.add(fits := rounding.surely_fits(op, sizes))
+            if fits or sizes.max() < ceiling:
+                assert not rounding.error(op, sizes).isnan().any()
+        assert verdicts == {True, False} and sizes.max() < ceiling
 
 
 def test_allowance_follows_torch_settings(random_case):

@@ -103,6 +103,16 @@ def test_a_margin_lost_to_rounding_has_no_radius(dtype, last):
     assert certify.lipschitz(model, torch.full((1, 1, 1, 1), 0.5)).radius == 0
 
 
+def test_only_the_image_that_may_overflow_has_no_radius():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 2)).half()
+    weights = [[3e4]], [0], [[3], [0]], [0, 3e3]
+    for parameter, values in zip(model.parameters(), weights, strict=True):
+        parameter.data.copy_(torch.tensor(values))
+    images = torch.tensor([0.1, 0.6]).view(2, 1, 1, 1)  # 0.6 plus its radius passes 65,504
+    assert model(images.half()).isfinite().all()
+    assert (certify.lipschitz(model, images).radius > 0).tolist() == [True, False]
+
+
 def test_refuses_bad_shapes_and_weights():
     model = nn.Linear(2, 2)
     for shape in (2, (0,), (1, 1, 2, 2), "ab"):

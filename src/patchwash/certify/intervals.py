@@ -18,7 +18,7 @@ from patchwash.certify.graph import (
     split_head,
     walk,
 )
-from patchwash.certify.operations import Affine
+from patchwash.certify.operations import Affine, Weighted
 from patchwash.certify.rounding import Rounding
 from patchwash.certify.running import direct_convolutions
 from patchwash.errors import check_at_least
@@ -36,11 +36,18 @@ def _center_and_radius(box: Bounds) -> tuple[Tensor, Tensor]:
 
 
 def _size(box: Bounds) -> Tensor:
-    return torch.maximum(-box.lower, box.upper)
+    return (-box.lower).clamp_min_(box.upper)
 
 
 def _advance(rounding: Rounding | None, step: Step, *boxes: Bounds) -> Bounds:
     op = step.op
+    if rounding and isinstance(op, Weighted):
+        center, radius = _center_and_radius(boxes[0])
+        # Rebinding frees each input before the next pass takes its memory.
+        center, size = op(center), _size(boxes[0])
+        if rounding.surely_fits(op, size):
+            radius = rounding.spread_with_error(op, radius, size)
+            return Bounds(center - radius, center.add_(radius))
     if isinstance(op, Affine):
         centers, radii = zip(*map(_center_and_radius, boxes), strict=True)
         center, radius = op(*centers), op.spread(*radii)

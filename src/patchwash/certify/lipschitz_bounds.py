@@ -21,7 +21,8 @@ from patchwash.certify.graph import (
     walk,
 )
 from patchwash.certify.norms import schur_bound, step_norm
-from patchwash.certify.operations import Concatenate, Reshape, Sum
+from patchwash.certify.operations import Concatenate, Operation, Reshape, Sum
+from patchwash.certify.rounding import Rounding
 from patchwash.certify.running import direct_convolutions
 from patchwash.errors import PatchwashError
 from patchwash.images import check_images
@@ -45,12 +46,23 @@ def combine(step: Step, norm: float | Tensor, *changes: Tensor) -> Tensor:
     return norm * changes[0]
 
 
-class _Point(NamedTuple):
-    """A layer's exact values on the images, and L2 bounds for the balls around them."""
+class _Seen(NamedTuple):
+    """What the exact pass notes of a step that rounds, for each image."""
 
-    values: Tensor
+    error: Tensor  #: the length of its rounding error on the image itself
+    largest: list[Tensor]  #: the largest magnitude in each input
+
+
+class _Point(NamedTuple):
+    """L2 bounds at a layer, for the balls around the images."""
+
     moved: Tensor  #: how far the exact values can move
     error: Tensor  #: how far the real model's values can lie from the exact ones
+
+
+class _Growth(NamedTuple):
+    rates: list[float]  #: how fast a step's rounding error grows with each of its inputs
+    ceiling: float  #: no input below it overflows
 
 
 class _Analysis:
@@ -61,8 +73,7 @@ class _Analysis:
         for step in self.steps:
             inputs = torch.tensor([self.gains[at] for at in step.inputs], dtype=torch.float64)
             self.gains.append(float(combine(step, self.norms[step], *inputs)) * _ROUND_UP)
-        # How fast a step's rounding error grows with each of its inputs.
-        self._growth: dict[Step, list[float]] = {}
+        self._growth: dict[Step, _Growth] = {}
 
     @direct_convolutions()
     def radii(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +81,8 @@ class _Analysis:
         exact = images.detach().to(self.graph.device, torch.float64)
         prediction, (body, head) = votes(real), split_head(self.steps)
         own = prediction.clamp_min(0)[:, None]
-        logits = walk(self.steps, exact, lambda step, *inputs: step.op(*inputs))
+        seen: dict[Step, _Seen] = {}
+        logits = walk(self.steps, exact, partial(self._run, seen))
         margins = (logits.gather(1, own) - logits).scatter(1, own, torch.inf)
         # How much a change of the features can change each margin.
         slopes = (head.weight[own] - head.weight).norm(dim=2) if head else math.sqrt(2)
@@ -82,38 +94,48 @@ class _Analysis:
         # The radius without rounding bounds the values, and so the rounding within any smaller one.
         widest, kind = radius(margins), torch.finfo(self.graph.dtype)
         cast = kind.eps * (_length(exact.abs() + kind.tiny) + widest)
-        features = walk(body, _Point(exact, widest, cast), self._advance)
+        features = walk(body, _Point(widest, cast), partial(self._advance, seen))
         allowance = slopes * features.error[:, None] + self.graph.rounding.small
-        last = self._advance(self.steps[-1], features) if head else features
+        last = self._advance(seen, self.steps[-1], features) if head else features
         if head:
-            allowance = allowance + math.sqrt(2) * self._rounded(self.steps[-1], features)[:, None]
+            rounded = self._rounded(seen, self.steps[-1], features)
+            allowance = allowance + math.sqrt(2) * rounded[:, None]
         check_faithful(~(_length(real - logits) > last.error))
         return prediction, radius(margins - allowance).where(prediction >= 0, 0) * (1 - 1e-9)
 
-    def _advance(self, step: Step, *points: _Point) -> _Point:
-        values, moves, errors = zip(*points, strict=True)
-        moved, error = (combine(step, self.norms[step], *each) for each in (moves, errors))
-        return _Point(step.op(*values), moved, error + self._rounded(step, *points))
+    def _run(self, seen: dict[Step, _Seen], step: Step, *inputs: Tensor) -> Tensor:
+        if step.op.roundings:
+            if step not in self._growth:
+                self._growth[step] = _growth(self.graph.rounding, step.op, *inputs)
+            sizes = [each.abs() for each in inputs]
+            error = _length(self.graph.rounding.error_if_it_fits(step.op, *sizes))
+            seen[step] = _Seen(error, [size.flatten(1).amax(1) for size in sizes])
+        return step.op(*inputs)
 
-    def _rounded(self, step: Step, *points: _Point) -> Tensor:
-        """The length of the step's own rounding error, anywhere in the ball."""
+    def _advance(self, seen: dict[Step, _Seen], step: Step, *points: _Point) -> _Point:
+        moves, errors = zip(*points, strict=True)
+        moved, error = (combine(step, self.norms[step], *each) for each in (moves, errors))
+        return _Point(moved, error + self._rounded(seen, step, *points))
+
+    def _rounded(self, seen: dict[Step, _Seen], step: Step, *points: _Point) -> Tensor:
+        """The length of the step's own rounding error, anywhere in the ball. NaN on overflow."""
         if not step.op.roundings:
             return torch.zeros_like(points[0].error)
-        error = partial(self.graph.rounding.error, step.op)
-        sizes, strays = [p.values.abs() for p in points], [p.moved + p.error for p in points]
-        if step not in self._growth:
-            zeros = [torch.zeros_like(size[:1]) for size in sizes]
+        (error, sizes), (rates, ceiling) = seen[step], self._growth[step]
+        for point, largest, rate in zip(points, sizes, rates, strict=True):
+            stray = point.moved + point.error
+            error = (error + rate * stray).where(largest + stray < ceiling, torch.nan)
+        return error
 
-            def alone(at: int, size: Tensor) -> Tensor:
-                return error(*zeros[:at], size, *zeros[at + 1 :])
 
-            self._growth[step] = [schur_bound(partial(alone, at), z) for at, z in enumerate(zeros)]
-        growth = sum(rate * stray for rate, stray in zip(self._growth[step], strays, strict=True))
-        largest = [
-            (s.movedim(0, -1) + d).movedim(-1, 0) for s, d in zip(sizes, strays, strict=True)
-        ]
-        overflows = _length(error(*largest)).isnan()
-        return (_length(error(*sizes)) + growth).masked_fill(overflows, torch.nan)
+def _growth(rounding: Rounding, op: Operation, *inputs: Tensor) -> _Growth:
+    zeros = [torch.zeros_like(each[:1]) for each in inputs]
+
+    def alone(at: int, size: Tensor) -> Tensor:
+        return rounding.error(op, *zeros[:at], size, *zeros[at + 1 :])
+
+    rates = [schur_bound(partial(alone, at), each) for at, each in enumerate(zeros)]
+    return _Growth(rates, rounding.ceiling(op, *(each + 1 for each in zeros)))
 
 
 def _length(values: Tensor) -> Tensor:

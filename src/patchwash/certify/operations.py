@@ -46,6 +46,13 @@ class Weighted(Affine):
 
     def __post_init__(self) -> None:
         self.terms = self.weight.shape[1:].numel()
+        self._magnitudes: dict[float, Tensor] = {}
+
+    @torch.inference_mode(False)  # a later gradient may need it
+    def magnitudes(self, small: float) -> Tensor:
+        if small not in self._magnitudes:
+            self._magnitudes[small] = self.weight.abs() + small
+        return self._magnitudes[small]
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise NotImplementedError
@@ -58,7 +65,7 @@ class Weighted(Affine):
 
     def size(self, small: float, *sizes: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.abs()
-        return self.apply(sizes[0], self.weight.abs() + small, bias)
+        return self.apply(sizes[0], self.magnitudes(small), bias)
 
 
 class Dense(Weighted):

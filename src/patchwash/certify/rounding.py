@@ -20,6 +20,8 @@ _OWN = 2.0**-40
 _FLUSHED = 2.0**-84
 # 64 float32 roundings, for exp, log and tanh. It also covers softplus's step at its threshold.
 _APPROXIMATION = 2.0**-18
+# Far more than the difference of two float64 sums can lose, as a share of the larger.
+_CANCELLED = 2.0**-20
 _SHORTENED_OPERANDS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
@@ -46,6 +48,46 @@ class Rounding:
         size, share = op.size(self.small, *padded) + self.small, self._share(op)
         fits = (size + op.peak(*padded)) * (1 + share) < torch.finfo(self.dtype).max
         return (share * size).where(fits, torch.nan)
+
+    def error_if_it_fits(self, op: Operation, *sizes: Tensor) -> Tensor:
+        """`error`, for a caller who rules out overflow with `ceiling`."""
+        padded = [size + self.small for size in sizes]
+        return (op.size(self.small, *padded) + self.small).mul_(self._share(op))
+
+    def surely_fits(self, op: Weighted, size: Tensor) -> bool:
+        """A quick test that `error(op, size)` holds no NaN: the largest input at every weight."""
+        row_sums = op.magnitudes(self.small).flatten(1).sum(1)
+        largest = row_sums * (size.max() + self.small) + self._offsets(op)
+        return bool(largest.max() * (1 + self._share(op)) < torch.finfo(self.dtype).max)
+
+    def ceiling(self, op: Operation, *ones: Tensor) -> float:
+        """No input below it can overflow. `ones` are the inputs of one image, filled with 1.
+
+        Sizes and peaks are affine without negative terms, so they are largest where every input
+        is, and two levels give the line on which they rise.
+        """
+
+        def top(level: float) -> Tensor:
+            padded = [level * each + self.small for each in ones]
+            return op.size(self.small, *padded) + self.small + op.peak(*padded)
+
+        start, limit = top(0), torch.finfo(self.dtype).max / (1 + self._share(op))
+        slope = top(1) * (1 + _CANCELLED) - start
+        return float(((limit - start) / slope).min())
+
+    def spread_with_error(self, op: Weighted, radius: Tensor, size: Tensor) -> Tensor:
+        """At least `op.spread(radius) + error(op, size)`, in one pass. It ignores overflow.
+
+        With M = |W| + small, that sum is |W| radius + share (M (size + small) + |b| + small).
+        M is no less than |W|, so both products may use M. `size` is overwritten.
+        """
+        share = self._share(op)
+        widened = size.add_(self.small).mul_(share).add_(radius)
+        return op.apply(widened, op.magnitudes(self.small), share * self._offsets(op))
+
+    def _offsets(self, op: Weighted) -> Tensor:
+        bias = op.weight.new_zeros(len(op.weight)) if op.bias is None else op.bias.abs()
+        return bias + self.small
 
     def _share(self, op: Operation) -> float:
         total = op.roundings * (torch.finfo(self.dtype).eps / 2 + _OWN)
