@@ -44,7 +44,7 @@ class Timed(Detector):
 
     def __init__(self, detector, sample):
         super().__init__(detector.name, detector.class_names)
-        self.quick, self.seconds = detector.quick_candidates(sample, bfloat16=True), 0.0
+        self.quick, self.seconds = detector.quick_copy(sample, bfloat16=True).candidates, 0.0
 
     def enter(self):
         self.seconds -= time.process_time()

@@ -231,3 +231,15 @@ def test_bad_models_are_refused(model, options, message):
 def test_bad_certificates_are_refused(model, options, message):
     with pytest.raises(pw.PatchwashError, match=message):
         pw.certify.pixel_dp(model, torch.rand(1, *SHAPE), **options)
+
+
+def test_a_seed_gives_the_same_noise_however_the_batch_is_split(monkeypatch):
+    net, sizes = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), []
+    net.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
+    model, images, answers = PixelDP(net).eval(), torch.rand(5, *SHAPE), []
+    for size in (20, 8):
+        monkeypatch.setattr("patchwash.models.nets.pixel_dp.pass_size", lambda _, n=size: n)
+        torch.manual_seed(0)
+        answers.append(model(images))
+    torch.testing.assert_close(*answers)
+    assert sizes == [20, 8, 8, 4]

@@ -195,7 +195,7 @@ def test_detectors(device, kind):
         return lambda batch: candidates(batch).score_logits.logsumexp(1)
 
     assert_close(best(there.candidates)(sample), best(detector.candidates)(images), **LOOSE)
-    quick = probe_gradient(best(there.quick_candidates(sample, True)), sample)
+    quick = probe_gradient(best(there.quick_copy(sample, True).candidates), sample)
     assert _agreement(quick, probe_gradient(best(detector.candidates), images)) > 0.7
     (found,), (wanted,) = there(sample, 1e-4), detector(images, 1e-4)
     assert all(each.device == device for each in found.values())

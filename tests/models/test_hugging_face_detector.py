@@ -92,7 +92,7 @@ def test_the_quick_copy_has_the_same_gradient(saved):
     detector, images = pw.load_detector(saved[0], size=64), _images(1, 3, 80, 120)
     with torch.inference_mode():
         detector(images)
-        quick = detector.quick_candidates(images.clone(), bfloat16=False)
+        quick = detector.quick_copy(images.clone(), bfloat16=False).candidates
     assert quick != detector.candidates
     images.requires_grad_()
     exact, fast = detector.candidates(images), quick(images)

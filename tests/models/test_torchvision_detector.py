@@ -83,7 +83,7 @@ def test_a_module_in_training_is_left_as_it_was(net):
     detector = pw.load_detector(net.train())
     with torch.inference_mode():
         assert_close(detector(images), wanted)
-        quick = detector.quick_candidates(images.clone(), bfloat16=False)
+        quick = detector.quick_copy(images.clone(), bfloat16=False).candidates
     assert quick != detector.candidates
     images.requires_grad_()
     exact, fast = (

@@ -131,7 +131,23 @@ def test_detections_equal_those_of_ultralytics(config, nms, monkeypatch, tmp_pat
     same_box = (wanted.xyxy[:100, None] - found["boxes"]).abs().amax(2) < 0.05
     assert (same_box & (wanted.cls[:100, None] == found["labels"])).any(1).all()  # ties may swap
     detector = pw.load_detector(model)  # `predict` has fused it, in inference mode
-    quick = detector.quick_candidates(images, bfloat16=False)
+    quick = detector.quick_copy(images, bfloat16=False).candidates
     assert quick != detector.candidates
     found = quick(images.requires_grad_())
     assert torch.autograd.grad(found.score_logits.max() + found.boxes.sum(), images)[0].any()
+
+
+def test_a_large_batch_goes_through_in_parts_and_in_order(monkeypatch):
+    class Brightness(nn.Module):
+        def forward(self, images):
+            sizes.append(len(images))
+            output = torch.tensor([16.0, 16, 8, 8, 0, 0]).repeat(len(images), 1)
+            output[:, 4] = images.mean((1, 2, 3))
+            return output[..., None]
+
+    monkeypatch.setattr("patchwash.models.detectors.detector.pass_size", lambda _: 2)
+    levels, sizes = torch.linspace(0.4, 0.8, 5), []
+    detector = pw.YoloDetector(Brightness(), NAMES, "v8", input_size=32)
+    found = detector(levels.view(5, 1, 1, 1).expand(5, 3, 32, 32))
+    assert_close(torch.cat([each["scores"] for each in found]), levels)
+    assert sizes == [2, 2, 1]

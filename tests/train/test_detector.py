@@ -71,7 +71,7 @@ def test_it_finds_and_names_unseen_shapes_at_any_size(trained, unseen, zoom):
 
 def test_the_quick_copy_gives_the_same_scores_and_gradient(trained, unseen):
     detector, images = load_small_detector(trained), unseen.images[0][None].requires_grad_()
-    quick = detector.quick_candidates(images, bfloat16=False)
+    quick = detector.quick_copy(images, bfloat16=False).candidates
     assert quick != detector.candidates
     exact, fast = detector.candidates(images), quick(images)
     torch.testing.assert_close(vars(fast), vars(exact), atol=1e-3, rtol=1e-3)

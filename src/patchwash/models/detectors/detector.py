@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from patchwash.data.class_labels import find_class
 from patchwash.errors import PatchwashError
-from patchwash.images import check_images
+from patchwash.images import check_images, pass_size
 
 
 class Detections(TypedDict):
@@ -57,7 +57,8 @@ class Detector(nn.Module, ABC):
         batches = [images] if isinstance(images, Tensor) else [each[None] for each in images]
         for batch in batches:
             check_images(batch)
-        return [found for batch in batches if len(batch) for found in self.detect(batch, threshold)]
+        parts = (part for batch in batches if len(batch) for part in batch.split(pass_size(batch)))
+        return [found for part in parts for found in self.detect(part, threshold)]
 
     @abstractmethod
     def detect(self, images: Tensor, threshold: float | None) -> list[Detections]:
@@ -70,9 +71,6 @@ class Detector(nn.Module, ABC):
     def quick_copy(self, sample: Tensor, bfloat16: bool) -> "Detector":
         """A faster stand-in, to search with on images like `sample`."""
         return self
-
-    def quick_candidates(self, sample: Tensor, bfloat16: bool) -> Callable[[Tensor], Candidates]:
-        return self.quick_copy(sample, bfloat16).candidates
 
     def features_of_cutouts(self, sample: Tensor) -> Callable[[Tensor], Tensor] | None:
         """Its backbone's middle, if that can be reached, on cut-outs of images like `sample`."""

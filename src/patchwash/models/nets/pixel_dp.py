@@ -12,6 +12,7 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from patchwash.errors import PatchwashError, check_choice
+from patchwash.images import pass_size
 from patchwash.models.classifier import Classifier, logits_of
 from patchwash.models.frozen import frozen
 from patchwash.models.isolation import isolated
@@ -22,7 +23,7 @@ from patchwash.models.random_state import kept_random_state
 NOISES = {"gaussian": 2, "laplace": 1}
 
 _FIRST_ITERATIONS = 30
-_MOST_DRAWS = 10_000  # they pass through the model as one batch
+_MOST_DRAWS = 10_000  # they are all drawn at once
 
 
 class PixelDP(nn.Module):
@@ -107,8 +108,11 @@ class PixelDP(nn.Module):
             noise.normal_()
         else:
             noise.exponential_(math.sqrt(2)).sub_(noise.clone().exponential_(math.sqrt(2)))
-        output = logits_of(after(features + deviation * noise.to(features.device)))
-        return checked_logits(output, len(features)).unflatten(0, (draws, len(images)))
+        noisy = features + deviation * noise.to(features.device)
+        # In training, BatchNorm must see the whole batch.
+        parts = [noisy] if self.training else noisy.split(pass_size(images))
+        logits = [checked_logits(logits_of(after(part)), len(part)) for part in parts]
+        return torch.cat(logits).unflatten(0, (draws, len(images)))
 
     @torch.inference_mode(False)  # or training could not update the buffers
     def _start_estimate(self, shape: Sequence[int] | None) -> None:

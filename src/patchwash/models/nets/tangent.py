@@ -1,10 +1,12 @@
 """Angles to the manifold of images that a decoder can draw."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from patchwash.errors import PatchwashError
-from patchwash.images import check_images
+from patchwash.images import check_images, pass_size
 from patchwash.models.frozen import frozen
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
@@ -32,28 +34,44 @@ def manifold_angles(vae: nn.Module, images: Tensor, changes: Tensor) -> Tensor:
         images = images.expand(-1, *vae.shape)
         changes = changes.expand(*changes.shape[:-3], *vae.shape)
     with frozen(vae), torch.inference_mode(False), isolated("the VAE fails on these images"):
-        angles = torch.empty(changes.shape[:-3])
-        for row, image in enumerate(images.detach()):
-            basis = _tangents(vae, image[None].to(weight_of(vae, image), copy=True))
-            change = changes.detach()[..., row, :, :, :].flatten(-3).cpu().double()
-            along = change @ basis.T
-            radians = (change - along @ basis).norm(dim=-1).atan2(along.norm(dim=-1))
-            angles[..., row] = radians.rad2deg().where(change.any(-1), torch.nan)
+        angles, first = torch.empty(changes.shape[:-3]), 0
+        for latents in _latents(vae, images.detach()):
+            rows = slice(first, first := first + len(latents))
+            basis = _tangents(vae, latents, images[0].numel())
+            change = changes.detach()[..., rows, :, :, :].flatten(-3).cpu().double()
+            along = torch.einsum("...nv,nlv->...nl", change, basis)
+            across = change - torch.einsum("...nl,nlv->...nv", along, basis)
+            radians = across.norm(dim=-1).atan2(along.norm(dim=-1))
+            angles[..., rows] = radians.rad2deg().where(change.any(-1), torch.nan)
     return angles.to(images.device)
 
 
-def _tangents(vae: nn.Module, image: Tensor) -> Tensor:
-    """Orthonormal rows that span the decoder's Jacobian."""
-    encoded = vae.encode(image)  # type: ignore[operator]
-    latent = (encoded if isinstance(encoded, Tensor) else encoded[0]).detach()
-    axes = torch.eye(latent.numel()).to(latent).view(-1, *latent.shape[1:])
-    _, jacobian = torch.autograd.functional.jvp(vae.decode, latent.expand_as(axes).clone(), axes)
-    jacobian = jacobian.flatten(1).cpu().double()
-    if jacobian.shape[1] != image.numel():
+def _latents(vae: nn.Module, images: Tensor) -> Iterator[Tensor]:
+    """In groups whose Jacobians fit one pass of the decoder."""
+    size = pass_size(images)
+    for first in range(0, len(images), size):
+        part = images[first : first + size].to(weight_of(vae, images), copy=True)
+        encoded = vae.encode(part)  # type: ignore[operator]
+        latents = (encoded if isinstance(encoded, Tensor) else encoded[0]).detach()
+        yield from latents.split(max(1, size // latents[0].numel()))
+
+
+def _tangents(vae: nn.Module, latents: Tensor, values: int) -> Tensor:
+    """N x latent x values: rows that span the decoder's Jacobian, orthonormal or else zero."""
+    count = latents[0].numel()
+    axes = torch.eye(count).to(latents).repeat(len(latents), 1).view(-1, *latents.shape[1:])
+    _, jacobian = torch.autograd.functional.jvp(
+        vae.decode, latents.repeat_interleave(count, 0), axes
+    )
+    jacobian = jacobian.reshape(len(latents), count, -1).cpu().double()
+    if jacobian.shape[2] != values:
         raise PatchwashError(
-            f"the VAE decodes {jacobian.shape[1]} values, but an image has {image.numel()}"
+            f"the VAE decodes {jacobian.shape[2]} values, but an image has {values}"
         )
-    if not jacobian.isfinite().all() or not jacobian.any():
+    gram = jacobian @ jacobian.mT
+    if not gram.isfinite().all() or not gram.flatten(1).any(1).all():
         raise PatchwashError("the VAE's decoder has no tangent space: its gradient is zero or NaN")
-    _, lengths, rows = torch.linalg.svd(jacobian, full_matrices=False)
-    return rows[lengths > _UNUSED * lengths[0]]
+    # Far quicker than an SVD, and as exact for the directions that are kept.
+    squares, directions = torch.linalg.eigh(gram)
+    scales = squares.rsqrt().where(squares > _UNUSED**2 * squares[:, -1:], 0)
+    return (directions * scales[:, None]).mT @ jacobian

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from patchwash.data.preprocess import Preprocess
 from patchwash.errors import PatchwashError, check_at_least
+from patchwash.images import pass_size
 from patchwash.models.nets.small_nets import Shape
 
 _MOST_PIXELS = 64 * 64
@@ -103,7 +104,8 @@ class Vae(Vaes):
         return self.draw(latents[None])[0].unflatten(1, self.shape)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.decode(self.encode(images)).clamp(0, 1)
+        parts = images.split(pass_size(images))
+        return torch.cat([self.decode(self.encode(part)).clamp(0, 1) for part in parts])
 
 
 def usual_noise(shape: Shape, at_28_pixels: float) -> float:
