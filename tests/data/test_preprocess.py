@@ -40,3 +40,13 @@ def test_16_bits_keep_their_depth(channels):
     assert (deep - shallow).abs().max() < 1.5 / 255
     assert torch.equal(shallow, round_to_8_bits(shallow))
     assert not torch.equal(deep, round_to_8_bits(deep))
+
+
+@pytest.mark.parametrize("resize", [None, (20, 20)])
+def test_a_picture_of_the_right_size_is_resized_only_if_asked(resize):
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    picture = Image.fromarray(pixels)
+    if resize:
+        picture = picture.resize(resize, Image.Resampling.BILINEAR).crop((2, 2, 18, 18))
+    expected = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
+    assert torch.equal(Preprocess((16, 16), resize)(pixels), expected)

@@ -93,8 +93,9 @@ def _list_folders(path: Path, entries: list[Path], training: bool) -> Listing:
         tables = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
         advice = f"if {tables[0].name} has the labels, name that file" if tables else ""
         raise PatchwashError(f"{path} has no labelled pictures: {advice or f'give {_LAYOUTS}'}")
+    depth = len(path.parts)
     return Listing(
-        names=[file.relative_to(path).as_posix() for file, _ in files],
+        names=["/".join(file.parts[depth:]) for file, _ in files],
         labels=[name for _, name in files],
         read=lambda index: read_rgb(files[index][0]),
         where=lambda index: str(path / files[index][1]),

@@ -30,9 +30,14 @@ class Preprocess:
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
         """H x W x 3 of uint8 or uint16 to float C x H x W in [0, 1]."""
+        if self._only_scales(pixels):  # on small pictures, the steps below cost more than decoding
+            return as_float(torch.from_numpy(pixels.transpose(2, 0, 1).copy()))
         if self.fit == "cover":
             pixels = _middle(pixels, *(self.resize or self.size))
         return self._crop(self._resize(pixels, *self._resized_size(*pixels.shape[:2])))
+
+    def _only_scales(self, pixels: np.ndarray) -> bool:
+        return pixels.shape == (*self.size, self.channels) and self.resize in (None, self.size)
 
     def _resized_size(self, height: int, width: int) -> tuple[int, int]:
         rows, columns = self.resize or self.size

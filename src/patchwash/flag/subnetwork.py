@@ -31,11 +31,11 @@ class Subnetwork(Flag):
         self.register_buffer("deviation", torch.ones(channels, 1, 1))
         self.net = nn.Sequential(
             nn.Conv2d(channels, _WIDTH, 1),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.Conv2d(_WIDTH, _WIDTH, 3, stride=2, padding=1),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.Conv2d(_WIDTH, _WIDTH, 3, stride=2, padding=1),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.AdaptiveAvgPool2d(1),
             nn.Flatten(),
             nn.Linear(_WIDTH, 1),
@@ -50,7 +50,7 @@ class Subnetwork(Flag):
         self.deviation = deviation + 0.1 * deviation.mean() + 1e-12  # a channel may be dead
 
     def measure(self, seen: Seen) -> Tensor:
-        return self.net((as_maps(seen.features) - self.mean) / self.deviation)[:, 0]
+        return self.net((as_maps(seen.features) - self.mean).div_(self.deviation))[:, 0]
 
 
 def _choose(calls: list[Call], layer: str | None, count: int) -> Call:

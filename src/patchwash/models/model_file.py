@@ -136,13 +136,20 @@ def save_classifier(
 ) -> None:
     """Write a file that `load_classifier` opens."""
     file, net = checked_path(path), _net_of(model)
-    # Copies, since safetensors refuses tied weights.
-    tensors = {name: value.to("cpu", copy=True) for name, value in net.state_dict().items()}
+    tensors = _untied(net.state_dict())
     info = {"origin": _origin_of(model) or {"code": None}, "recipe": recipe}
     if noisy := find_pixel_dp(model):
         info["pixel_dp"] = noisy.settings()
         tensors |= {_NOISE + name: value for name, value in noisy.named_buffers(recurse=False)}
     save_tensors(file, KIND, tensors, info)
+
+
+def _untied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """On the CPU, with copies of those that share memory, which safetensors refuses."""
+    tensors = {name: value.cpu() for name, value in tensors.items()}
+    owners = {value.untyped_storage().data_ptr(): name for name, value in tensors.items()}
+    kept = set(owners.values())
+    return {name: value if name in kept else value.clone() for name, value in tensors.items()}
 
 
 def stored_name(model: nn.Module, path: Path) -> str:
