@@ -11,6 +11,7 @@ from patchwash.clean.resurface import resurface
 from patchwash.guard.activity import watched
 from patchwash.guard.suspicion import dissent, distrust, suspicion
 from patchwash.guard.windows import Windows
+from patchwash.images import pass_size
 from patchwash.models.quick.search import Forward
 
 _SAME, _ADJOINING = 0.25, 0.75  # between two centres, in window sides
@@ -42,6 +43,8 @@ class Inquest:
 
     def __call__(self, images: Tensor) -> Finding:
         """Three passes for every image, and five more for one that is distrusted."""
+        if len(images) > (size := pass_size(images)):
+            return Finding(*map(torch.cat, zip(*map(self, images.split(size)), strict=True)))
         logits, weight, centres = self._suspect(images)
         region = torch.zeros_like(images[:, :1], dtype=torch.bool)
         if (rows := weight > 0).any():
