@@ -17,7 +17,10 @@ def optimizers_for(parameters: Sequence[Tensor]) -> list[optim.Optimizer]:
     """Muon for the matrices where it needs far fewer steps, and Adam for the rest."""
     matrices = [each for each in parameters if _suits_muon(each)]
     rest = [each for each in parameters if not _suits_muon(each)]
-    return [Muon([{"params": matrices}], {}), optim.Adam([{"params": rest}], betas=(0.9, 0.99))]
+    # The fused kernel pairs values by their place in memory, and kernels' layouts may differ.
+    fused = all(each.stride() == (1,) and each.is_floating_point() for each in rest) or None
+    adam = optim.Adam([{"params": rest}], betas=(0.9, 0.99), fused=fused)
+    return [Muon([{"params": matrices}], {}), adam]
 
 
 def _suits_muon(weight: Tensor) -> bool:
