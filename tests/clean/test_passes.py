@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from patchwash.clean.cleaner import Cleaner
 from patchwash.clean.fillers import KNOWN_SHARE, pyramid_fill
+from patchwash.clean.generator import GeneratorFiller
 
 
 def whole_pyramid(level):
@@ -26,6 +27,15 @@ def test_the_pyramid_in_boxes_is_the_whole_pyramid(size):
     holes[0, :, size[0] // 3 :, size[1] // 2 :] = holes[1, :, : size[0] // 2, 2:9] = True
     expected = whole_pyramid(torch.cat([images * ~holes, (~holes).float()], 1))
     assert torch.allclose(pyramid_fill(images, holes), expected, atol=1e-4)
+
+
+def test_the_generator_paints_holes_far_apart_as_on_the_whole_pictures(monkeypatch):
+    monkeypatch.setattr("patchwash.clean.generator._PIXELS_PER_CALL", 0)
+    images = torch.rand(3, 3, 150, 171, generator=torch.Generator().manual_seed(0))
+    holes, filler = torch.zeros(3, 1, 150, 171, dtype=torch.bool), GeneratorFiller.load(None)
+    holes[0, :, 3:30, :25] = holes[2, :, 120:, 133:160] = True
+    whole = filler.correct(pyramid_fill(images, holes), holes)
+    torch.testing.assert_close(filler(images, holes), whole)
 
 
 @pytest.mark.parametrize("method", ["tvr", "lgs"])

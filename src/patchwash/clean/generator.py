@@ -15,6 +15,7 @@ from patchwash.clean.weights_file import SHIPPED, load_weights
 KIND = "inpainter weights"
 _WIDTHS = (32, 64, 96, 128, 128)
 _STRIDE = 2 ** len(_WIDTHS)
+_PIXELS_PER_CALL = 128 * 128  # cost a CPU about as much as another call of the last layers
 
 
 class GeneratorFiller(Filler):
@@ -44,18 +45,18 @@ class GeneratorFiller(Filler):
     def _paint(self, rough: Tensor, holes: Tensor, filled: Tensor) -> None:
         features, skips = self._coarse(rough, holes)
         # The last layers hold half of the work and see only 16 px, so they run around the holes.
-        for rows, columns in masked_boxes(holes):
+        for some, rows, columns in _boxes(holes):
             y, x = (
                 slice(max(0, span.start // 8 - 2), span.stop // 8 + 3) for span in (rows, columns)
             )
             parts = (
-                each[:, :, zoom * y.start : zoom * y.stop, zoom * x.start : zoom * x.stop]
+                each[some, :, zoom * y.start : zoom * y.stop, zoom * x.start : zoom * x.stop]
                 for each, zoom in zip((features, *skips), (1, 2, 4), strict=True)
             )
             detail = self._fine(*parts)[
                 :, :, rows.start - 8 * y.start :, columns.start - 8 * x.start :
             ]
-            box = (..., rows, columns)
+            box = (some, ..., rows, columns)
             filled[box] = _with_detail(rough[box], detail, holes[box])
 
     def correct(self, rough: Tensor, holes: Tensor) -> Tensor:
@@ -89,6 +90,18 @@ class GeneratorFiller(Filler):
     def load(cls, path: str | Path | None) -> "GeneratorFiller":
         filler, _ = load_weights(cls, Path(path or SHIPPED / "inpainter.safetensors"), KIND)
         return filler.requires_grad_(False)
+
+
+def _boxes(holes: Tensor) -> list[tuple[slice, slice, slice]]:
+    """Images, rows and columns: all images in one box, unless their holes lie far apart."""
+    shared = [(slice(None), *box) for box in masked_boxes(holes)]
+    if len(holes) == 1 or not holes.is_cpu:
+        return shared
+    area = sum(holes[0, 0, rows, columns].numel() for _, rows, columns in shared)
+    if area - holes.count_nonzero() / len(holes) <= _PIXELS_PER_CALL * torch.get_num_threads():
+        return shared
+    images = (slice(number, number + 1) for number in range(len(holes)))
+    return [(one, *box) for one in images for box in masked_boxes(holes[one])]
 
 
 def _within_reach(spans: Sequence[slice]) -> slice:

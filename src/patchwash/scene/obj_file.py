@@ -166,8 +166,8 @@ def _corner_normals(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray
     area = np.linalg.norm(flat, axis=0)
     flat /= np.maximum(area, _TINY)
     angles = np.arctan2(area, -(ahead * np.roll(ahead, 1, 1)).sum(0))
-    smooth = np.stack([np.bincount(corners.ravel(), (angles * each).ravel()) for each in flat])
-    smooth /= np.maximum(np.linalg.norm(smooth, axis=0), _TINY)
+    sums = np.stack([np.bincount(corners.ravel(), (angles * each).ravel()) for each in flat])
+    smooth = sums / np.maximum(np.linalg.norm(sums, axis=0), _TINY)
     is_smooth = (smooth.take(corners, 1) * flat[:, None]).sum(0) > _CREASE_COSINE
     chosen = np.where(is_smooth, corners, len(positions) + np.arange(len(faces)))
     return np.hstack([smooth, flat]).T, chosen.T
