@@ -111,7 +111,7 @@ def test_the_figure_in_the_studio(device):
         shots = studio.shots(*torch.tensor([[0.0], [30], [3]]), _random(1, studio.PLACE_DRAWS))
         seen = room.rasterise(shots, (64, 48))
         worn = {studio.CLOTH: replace(seen[0].meshes[studio.CLOTH].texture, image=image)}
-        behind = Backdrops(None, (64, 48), most=1, intruders=lambda x: x.new_zeros(0, 4))
+        behind = Backdrops(None, (64, 48), most=1, intruders=lambda x: x.new_zeros(1, 0, 4))
         lights = studio.lights(_random(1, studio.LIGHT_DRAWS, like=image))
         return shade(seen, worn, lights, behind.pick([0.5], image.device)).images
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from patchwash.data.labelled import LabelledImages
 from patchwash.errors import PatchwashError
 from patchwash.images import PIXELS_PER_THREAD, check_images
-from patchwash.images import pass_size as pass_size
 
 Classes = int | list[int] | Tensor
 

@@ -154,9 +154,11 @@ def empty_backdrops(
 ) -> Backdrops:
     """Photos without the people whom the undefended detectors suspect. Calls may share them."""
     bare = DetectorVictim(victim.detectors, victim.labels[0])
-    return Backdrops(
-        photos, size, part, most, lambda photo: bare.detections(photo, _SUSPECT)[0]["boxes"]
-    )
+
+    def suspects(some: Tensor) -> list[Tensor]:
+        return [found["boxes"] for found in bare.detections(some, _SUSPECT)]
+
+    return Backdrops(photos, size, part, most, suspects)
 
 
 def azimuths_of(azimuths: int | Sequence[float]) -> Tensor:

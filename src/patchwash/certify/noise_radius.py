@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from patchwash.attacks.batch import pass_size
 from patchwash.attacks.victim import Victim
 from patchwash.certify.certificate import NO_CLASS, Certificate, as_labels, check_classes, votes
 from patchwash.certify.graph import Graph, Step, walk
@@ -20,7 +19,7 @@ from patchwash.certify.lipschitz_bounds import operator_norm
 from patchwash.certify.operations import Activation, Affine, MaxPool
 from patchwash.certify.running import direct_convolutions
 from patchwash.errors import PatchwashError, check_at_least
-from patchwash.images import check_images
+from patchwash.images import check_images, pass_size
 from patchwash.models.hardware import weight_of
 from patchwash.models.isolation import isolated
 from patchwash.models.nets.pixel_dp import NOISES, PixelDP, find_pixel_dp

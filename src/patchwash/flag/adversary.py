@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.batch import Batch
 from patchwash.attacks.fixed_budget import bim
 from patchwash.attacks.goals import Goal, Outcome
 from patchwash.attacks.margins import gradient_of
@@ -16,6 +16,7 @@ from patchwash.attacks.result import Result, even_if_blind
 from patchwash.attacks.rules import Adam, AnnealedSteepest
 from patchwash.attacks.victim import Model
 from patchwash.flag.base import Flag
+from patchwash.images import pass_size
 from patchwash.threats.ball import Ball, per_image
 
 REACH = 2.5  # of the dynamic adversary's steps together, in radii

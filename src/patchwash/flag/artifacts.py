@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.checkpoint import checkpoint
 
-from patchwash.attacks.batch import pass_size
 from patchwash.errors import PatchwashError
 from patchwash.flag.base import Flag, Seen, Shape
 from patchwash.flag.layers import Tap, as_maps, run, trace, weighted
+from patchwash.images import pass_size
 from patchwash.models.random_state import kept_random_state, reseed
 
 _LEFT_OUT = 200  # of each class, to choose the bandwidth

@@ -12,11 +12,10 @@ import torch
 from scipy.special import bdtr
 from torch import Tensor, nn
 
-from patchwash.attacks.batch import pass_size
 from patchwash.data.digest import digest
 from patchwash.errors import PatchwashError
 from patchwash.flag.layers import Tap, run
-from patchwash.images import as_float, check_images
+from patchwash.images import as_float, check_images, pass_size
 from patchwash.models.hardware import device_of
 from patchwash.models.isolation import isolated
 from patchwash.models.logits import are_probabilities, logits_from

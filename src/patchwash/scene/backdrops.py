@@ -29,7 +29,7 @@ class Backdrops:
 
     Args:
         part: "train" and "test" share no photo, unless there is only one.
-        intruders: finds M x 4 boxes in one photo, which are painted out when it is first shown.
+        intruders: finds M x 4 boxes in each of some photos, which are painted out when first shown.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Backdrops:
         size: tuple[int, int],
         part: str | None = None,
         most: int = MOST,
-        intruders: Callable[[Tensor], Tensor] | None = None,
+        intruders: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> None:
         source = _opened(photos)
         numbers = list(range(len(source)))
@@ -53,33 +53,39 @@ class Backdrops:
 
     def pick(self, draws: Iterable[float], device: torch.device) -> Tensor:
         """N x 3 x H x W, one for each uniform draw."""
-        numbers = [self._intact(int(draw * len(self._pixels)), device) for draw in draws]
+        firsts = [int(draw * len(self._pixels)) for draw in draws]
+        self._clear(firsts, device)
+        numbers = [self._intact(first, device) for first in firsts]
         return as_float(torch.stack([self._pixels[number] for number in numbers]).to(device))
 
     def _intact(self, first: int, device: torch.device) -> int:
         """This photo or, if much of it is painted out, the best of the next few."""
         numbers = [(first + step) % len(self._pixels) for step in range(_TRIES)]
         for number in numbers:
-            if number not in self._painted:
-                self._painted[number] = self._clear(self._pixels[number], device)
+            self._clear([number], device)
             if self._painted[number] <= _MOST_PAINTED:
                 return number
         return min(numbers, key=self._painted.__getitem__)
 
-    def _clear(self, pixels: Tensor, device: torch.device) -> float:
-        """In place; gives the share painted. Hiding one person can reveal another."""
-        if self._intruders is None:
-            return 0.0
-        painted = torch.zeros(pixels.shape[1:])
+    def _clear(self, numbers: list[int], device: torch.device) -> None:
+        """Those of these photos that are new, together. Hiding one person can reveal another."""
+        size = self._pixels[0].shape[1:]
+        painted = {number: torch.zeros(size) for number in numbers if number not in self._painted}
         for _ in range(_CLEARINGS):
-            boxes = self._intruders(as_float(pixels[None].to(device)))
-            if not len(boxes):
-                return float(painted.mean())
-            for left, top, right, bottom in boxes.clamp_min(0).int().tolist():
-                box = ..., slice(top, bottom + 1), slice(left, right + 1)
-                pixels[box], painted[box] = pixels[box].float().mean((1, 2), True).byte(), 1
-        pixels.fill_(128)
-        return 1.0
+            if not painted:
+                return
+            photos = as_float(torch.stack([self._pixels[number] for number in painted]).to(device))
+            found = self._intruders(photos) if self._intruders else torch.empty(len(photos), 0, 4)
+            for number, boxes in zip(list(painted), found, strict=True):
+                if not len(boxes):
+                    self._painted[number] = float(painted.pop(number).mean())
+                for left, top, right, bottom in boxes.clamp_min(0).int().tolist():
+                    box = ..., slice(top, bottom + 1), slice(left, right + 1)
+                    inside = self._pixels[number][box]
+                    inside[:], painted[number][box] = inside.float().mean((1, 2), True).byte(), 1
+        for number in painted:
+            self._pixels[number].fill_(128)
+            self._painted[number] = 1.0
 
 
 class _Clutter(Sequence[Tensor]):

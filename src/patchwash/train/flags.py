@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from patchwash.attacks.batch import Batch, pass_size
+from patchwash.attacks.batch import Batch
 from patchwash.data.labelled import LabelledImages
 from patchwash.errors import PatchwashError, check_at_least, check_choice
 from patchwash.flag.adversary import static_attack
@@ -16,6 +16,7 @@ from patchwash.flag.artifacts import Combined
 from patchwash.flag.base import Flag, least_images
 from patchwash.flag.files import KINDS, save
 from patchwash.flag.subnetwork import Subnetwork
+from patchwash.images import pass_size
 from patchwash.models.fit import Data, load_data_for
 from patchwash.models.isolation import isolated
 from patchwash.models.model_file import checked_path
