@@ -66,8 +66,8 @@ def _is_frozen_stem(images: Tensor, weight: Tensor, bias: Tensor | None, *settin
 class _Stem(torch.autograd.Function):
     """A convolution of few channels, whose input gradient torch would pad to 8 or 16 of them.
 
-    Unlike `models.quick.stem`, it prepares nothing from weights that change at every step, and it is
-    the quicker of the two on grey images.
+    Unlike `models.quick.stem`, it prepares nothing from weights that change at every step, and
+    it is the quicker of the two on grey images.
     """
 
     @staticmethod

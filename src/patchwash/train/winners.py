@@ -1,4 +1,4 @@
-"""The loud patches that got past the locator or nearly so, and the scenes in which it learns them."""
+"""Loud patches that got past the locator or nearly so, and the scenes in which it learns them."""
 
 import random
 
