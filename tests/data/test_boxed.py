@@ -155,6 +155,12 @@ def test_text_as_people_write_it(tmp_path, text):
     assert people(write(tmp_path, {"a.png": 1, "a.txt": text, "b.png": 1})) == [[BOX], []]
 
 
+def test_text_as_powershell_redirects_it(tmp_path):
+    folder = write(tmp_path, {"a.png": 1})
+    (tmp_path / "a.txt").write_bytes(f"{LINE}\r\n".encode("utf-16"))
+    assert people(folder) == [[BOX]]
+
+
 @pytest.mark.parametrize(
     "content",
     [

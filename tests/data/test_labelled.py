@@ -122,6 +122,14 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text):
     assert labels_of(tmp_path / "Labels.CSV") == labels_of(tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_table_saved_as_unicode_text(tmp_path, encoding):
+    save(tmp_path, "é.png", "b.png")
+    text = "\ufefffile\tlabel\r\né.png\t3\r\nb.png\t1\r\n"
+    (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+    assert labels_of(tmp_path) == {"é.png": 3, "b.png": 1}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable
 from pathlib import Path
 
+from patchwash.data.text_file import read_text
 from patchwash.errors import PatchwashError
 
 Rows = dict[int, dict[int, str]]  # the cells that are not blank, by line and column
@@ -14,7 +15,7 @@ def read_rows(
     path: Path, plausibility: Callable[[Rows], tuple[int, ...]], separators: str = ",;\t|"
 ) -> Rows:
     """Split by the separator that gives the most plausible table."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    text = read_text(path)
     try:
         return max((_split(text, separator) for separator in separators), key=plausibility)
     except csv.Error as error:

@@ -12,6 +12,7 @@ import yaml
 from patchwash.data.label_table import fold_name
 from patchwash.data.objects import BoxListing
 from patchwash.data.picture_size import read_size
+from patchwash.data.text_file import read_text
 from patchwash.errors import PatchwashError
 
 _NAMES_FILE = re.compile(r"(?i)(_?classes|labels)\.txt|.*\.(names|labels|ya?ml)")
@@ -26,7 +27,7 @@ class _Classes(NamedTuple):
 
 def read_lines(path: Path) -> dict[int, str]:
     """The lines that are neither blank nor comments, by number."""
-    lines = map(str.strip, path.read_text(encoding="utf-8-sig", errors="replace").split("\n"))
+    lines = map(str.strip, read_text(path).split("\n"))
     return {number: line for number, line in enumerate(lines, 1) if line and line[0] != "#"}
 
 

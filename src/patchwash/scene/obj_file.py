@@ -14,6 +14,7 @@ import torch
 from trimesh.exchange.obj import parse_mtl
 
 from patchwash.data.pictures import describe_failure, read_image
+from patchwash.data.text_file import read_text
 from patchwash.errors import PatchwashError
 from patchwash.scene.mesh import Mesh
 from patchwash.scene.obj_geometry import Part, read_parts
@@ -52,10 +53,7 @@ def load_meshes(path: Path | str, materials: bool = True) -> list[Mesh]:
 
 def _tidy(path: Path) -> str:
     """Lines without comments, indents, tabs or continuations."""
-    data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
-    text = _COMMENT.sub("", text).replace("\\\n", " ")
+    text = _COMMENT.sub("", read_text(path)).replace("\\\n", " ")
     for blank in "\t\v\f\xa0\u3000":
         text = text.replace(blank, " ")
     while "  " in text:
