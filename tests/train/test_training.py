@@ -110,6 +110,35 @@ def test_fine_tuning_learns_a_users_own_patch(cli, photos, tmp_path):
     assert before < 0.1 and after > 0.8
 
 
+def test_a_damaged_pool_is_made_again(cli, photos, tmp_path):
+    (tmp_path / "net.py").write_text(MODEL)
+    (tmp_path / "own.safetensors.pool").write_bytes(b"cut short")
+    options = "--steps", 1, "--batch-size", 1, "--pool", 1, "--model", f"{tmp_path}/net.py:make"
+    result = cli("train", "locator", "--data", photos, *options, "-o", tmp_path / "own.safetensors")
+    assert result.status == 0, result.err
+
+
+def test_rounds_without_a_pool_load_only_the_model_that_they_attack(cli, photos, tmp_path):
+    (tmp_path / "net.py").write_text(MODEL)
+    options = [
+        "--fine-tune",
+        "--pool",
+        "0",
+        "--steps",
+        "1",
+        "--rounds",
+        "1",
+        "--evaders",
+        "1",
+        "--batch-size",
+        "1",
+    ]
+    options += "--model", f"{tmp_path}/net.py:make", "--model", "missing.py:make"
+    options += "--patches", photos / "coffee.png", "-o", tmp_path / "own.safetensors"
+    result = cli("train", "locator", "--data", photos, *options)
+    assert result.status == 0, result.err
+
+
 def test_rounds_need_a_trained_locator(cli, photos, tmp_path):
     options = "--rounds", 2, "-o", tmp_path / "own.safetensors"
     result = cli("train", "locator", "--data", photos, *options)

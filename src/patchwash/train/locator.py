@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,8 @@ def train_locator(
     stored_state(output, recipe)  # a mistyped resume must not replace the saved pool
     pool_path = output.with_name(f"{output.name}.pool")
     photos.favour_busy()
-    classifiers = [_attackable(name).to(device) for name in models if pool_size or rounds]
+    attacked = models if pool_size else models[: bool(rounds)]  # each may need a download
+    classifiers = [_attackable(name).to(device) for name in attacked]
     pool = _pool(pool_path, pool_recipe, classifiers, photos, on_progress)
     portraits = find_portraits(classifiers[0], photos, seed) if pool else {}
 
@@ -157,8 +159,9 @@ def _pool(
         return []
 
     def make() -> None:
-        if path.exists() and load_tensors(path, _POOL_KIND)[1] == recipe:
-            return
+        with suppress(PatchwashError):  # the seed gives a missing or damaged one again
+            if load_tensors(path, _POOL_KIND)[1] == recipe:
+                return
         report = lambda done: on_progress(done, count, "Making patches")  # noqa: E731
         pool = make_patches(classifiers, photos, count, recipe["seed"], report)
         tensors = {str(row): torch.from_numpy(np.array(each)) for row, each in enumerate(pool)}

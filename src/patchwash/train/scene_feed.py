@@ -1,6 +1,5 @@
 """Batches of the locator's scenes, made by other processes where a GPU would wait for them."""
 
-import os
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from patchwash.cluster.crew import count_cores
 from patchwash.train.scenes import Scenes
 
 #: Side, and scenes for 20 at 128 px. The network's padding falls differently on sides that 32 does
@@ -30,7 +30,7 @@ def scene_batches(
         _Batches(scenes, batch_size),
         batch_size=None,
         sampler=((f"{seed} {number}", dict(scenes.hard)) for number in count()),
-        num_workers=min(_MOST_WORKERS, (os.cpu_count() or 1) - 1) if on_gpu else 0,
+        num_workers=min(_MOST_WORKERS, count_cores() - 1) if on_gpu else 0,
         pin_memory=on_gpu,
     )
     recent: deque[list[Tensor]] = deque(maxlen=_ECHO_DELAY)
