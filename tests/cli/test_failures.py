@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from patchwash.data.atomic import atomic_path
 from patchwash.errors import PatchwashError, check_extra
@@ -68,3 +69,9 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(PatchwashError, match=r"export needs an extra: .*patchwash\[onnx\]"):
         check_extra("onnx", "export")
+
+
+def test_an_error_before_any_progress_stands_alone(cli, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    result = cli("clean", tmp_path / "a.png", "-o", tmp_path / "out", "--device", "banana")
+    assert result.status == 1 and result.err.startswith("error: ") and result.err.count("\n") == 1

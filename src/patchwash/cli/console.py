@@ -45,4 +45,9 @@ def progress_bar(label: str, total: float | None = None) -> Iterator[Callable[..
         def update(done: float, total: float | None = None, label: str | None = None) -> None:
             bar.update(task, completed=done, total=total, description=label and printable(label))
 
-        yield update
+        try:
+            yield update
+        except BaseException:
+            if not bar.tasks[0].completed:  # an empty bar would only crowd the error's line
+                bar.live.transient, bar.console.quiet = True, not bar.console.is_terminal
+            raise
