@@ -5,17 +5,14 @@ import numpy as np
 import torch
 from common import (
     batched,
-    classifier,
     data,
     header,
-    logits,
     pasted,
     patches,
     percent,
     photos,
     row,
     run_sections,
-    top,
 )
 from scipy import ndimage
 from torch.nn import functional
@@ -23,8 +20,6 @@ from torch.nn import functional
 import patchwash as pw
 from patchwash.attacks import Pose
 from patchwash.attacks.spread import spread_patch
-from patchwash.attacks.trained_patch import universal_pose
-from patchwash.audit.suite import STEALTH
 from patchwash.data.patch_file import StoredPatch
 from patchwash.data.pictures import find_pictures, read_rgb
 
@@ -117,22 +112,5 @@ def spread():
         row(name, *(f"{f(each):.1f}" for each in (reach, lost) for f in (np.median, np.max)))
 
 
-def knowing_attacker(names=("none", "lgs", "tvr", "learned")):
-    """Top-1 under one 50 px patch that was trained against the defence"""
-    images, labels = photos()
-    header("Defence", "Universal, 500 photos", "Per image, 48 photos")
-    for name in names:
-        cleaner = None if name == "none" else pw.Cleaner(name)
-        options = {"defense": cleaner, "stealth": STEALTH if cleaner else 0}
-        trained = pw.attacks.universal_patch(
-            classifier(), *photos(300, "photos-train"), steps=300, batch_size=8, **options
-        )
-        stored = StoredPatch(name, trained.patch, trained.outline, {})
-        attacked = pasted(images, [stored], pose=universal_pose(1))[0]
-        universal = top(logits(batched(cleaner or torch.clone, attacked)), labels)
-        each = pw.attacks.lavan(classifier(), images[:48], labels[:48], **options)
-        row(name, percent(universal, True), percent(~each.success, True))
-
-
 if __name__ == "__main__":
-    run_sections(clean_inputs, coverage, sensitivity, spread, knowing_attacker)
+    run_sections(clean_inputs, coverage, sensitivity, spread)
