@@ -27,4 +27,4 @@ def test_the_locator_trains_in_rounds(cli, device, tmp_path, monkeypatch):
         *("--model", f"{tmp_path}/net.py:make", "--device", device.type),
     )
     assert result.status == 0, result.err
-    assert [each["winners"] for each in load_tensors(output, KIND)[1]["attacks"]] == [1]
+    assert [each["winners"] for each in load_tensors(output, KIND)[1]["attacks"]] == [1, 1]

@@ -47,8 +47,8 @@ def test_only_patches_that_are_hidden_and_loud_win(scenes, monkeypatch, logit, a
     rng, net = random.Random(0), locator_that_says(logit)
     attackers = Evaders(Greenness(), scenes, 4, rng, CPU)
     rounds = Rounds(attackers, 10, 0.75)
-    lessons = [rounds.play(net, step, 2, rng) for step in range(21)]
-    assert not any(lessons[:20]) and bool(lessons[20]) == any_win
+    lessons = [rounds.play(net, step, 2, rng) for step in range(20)]
+    assert not any(lessons[:19]) and bool(lessons[19]) == any_win
     assert [each.winners for each in attackers.history] == [0, len(attackers.winners)]
     assert bool(attackers.history[1].potency) == any_win
     for colours in attackers.winners.kept.colours[: len(attackers.winners)] / 255:
@@ -63,6 +63,13 @@ def test_a_sticker_lands_whole_and_inside_its_mask(scenes):
         rim = (5, 10)[row % 2]
         assert image[:, mask[0]].equal(colours[row % 2, :, rim:-rim, rim:-rim].flatten(1))
         assert not image[:, ~mask[0]].any()
+
+
+def test_a_large_picture_is_shrunk_to_a_sticker_whole():
+    picture = Image.new("RGB", (96, 96))
+    picture.paste("white", (48, 48, 96, 96))
+    stickers = Stickers.of([picture, picture.resize((41, 41))], CPU)
+    assert stickers.sides.tolist() == [CANVAS, 40] and stickers.colours[0].mean() == 0.25
 
 
 def test_past_their_capacity_the_oldest_winners_are_forgotten(scenes):

@@ -20,13 +20,13 @@ class Rounds:
         self, net: LocatorNet, step: int, count: int, rng: random.Random
     ) -> tuple[Tensor, Tensor] | None:
         """One step of the attack. Gives scenes with winners to learn from, once there are any."""
-        if self.frozen and step % self.length == 0:
+        frozen = self.frozen = self.frozen or self._freeze(net)
+        self.evaders.step(frozen, rng)
+        if (step + 1) % self.length == 0:
             self.evaders.end_round(self.length)
             self.frozen = None
-        self.frozen = self.frozen or self._freeze(net)
-        self.evaders.step(self.frozen, rng)
         winners = self.evaders.winners
-        return winners.scenes(count, self.frozen, rng) if len(winners) else None
+        return winners.scenes(count, frozen, rng) if len(winners) else None
 
     def _freeze(self, net: LocatorNet) -> LearnedLocator:
         device = device_of(net)

@@ -25,14 +25,12 @@ class Stickers(NamedTuple):
 
     @classmethod
     def of(cls, pictures: Sequence[Image.Image], device: torch.device) -> "Stickers":
-        """Square pictures, cut to the canvas or with their edges drawn out to it."""
+        """Square pictures, shrunk to the canvas or with their edges drawn out to it."""
         sides = [min(each.width // 2 * 2, CANVAS) for each in pictures]
-        colours = [
-            functional.pad(
-                to_tensor([each])[..., :side, :side], [(CANVAS - side) // 2] * 4, "replicate"
-            )
-            for each, side in zip(pictures, sides, strict=True)
-        ]
+        colours = []
+        for picture, side in zip(pictures, sides, strict=True):
+            fitted = to_tensor([picture.resize((side, side), Image.Resampling.NEAREST)])
+            colours.append(functional.pad(fitted, [(CANVAS - side) // 2] * 4, "replicate"))
         widths = torch.tensor(sides, dtype=torch.float32, device=device)
         return cls(torch.cat(colours).to(device), widths, torch.full_like(widths, _MOST_TURN))
 
