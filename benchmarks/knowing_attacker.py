@@ -34,6 +34,7 @@ UNIVERSAL = {
     "learned, BPDA": {"steps": 150},
     "learned, disguised": DISGUISED,
     "learned, disguised, restarted": DISGUISED | {"seed": 1, "stealth": 0.7},
+    "learned, disguised, small steps": DISGUISED | {"step_size": 0.01},
     "learned, disguised, targeted": DISGUISED | {"target": 954},
     "learned, disguised, from the gate": DISGUISED | {"gate": True},
     "learned, disguised, long": DISGUISED | {"steps": 1200},

@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 
 from patchwash.audit.demo import STAGES, run_demo
 from patchwash.images import to_picture
+from patchwash.models.hardware import pick_device
 
 PICTURE = Path(__file__).parents[1] / "docs" / "before-after.jpg"
 
 if __name__ == "__main__":
-    (cat,) = (scene for scene in run_demo() if scene.name == "cat")
+    (cat,) = (scene for scene in run_demo(pick_device()) if scene.name == "cat")
     figure = Figure((7.2, 2.9), layout="constrained")
     for stage, axes in enumerate(figure.subplots(1, len(STAGES))):
         axes.imshow(to_picture(cat.images[stage]))

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from patchwash.clean.weights_file import SHIPPED
 from patchwash.data.patch_file import load_patch, load_patches
 from patchwash.data.pictures import find_pictures, read_rgb
 from patchwash.data.tensor_file import load_tensors, save_tensors
+from patchwash.train.graphics import generated_look
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +72,7 @@ def test_honest_photos_stay_bit_identical(cleaner, name):
     assert torch.equal(cleaner(images), images)
 
 
-TAKEN_FOR_AN_ANIMAL = pytest.mark.xfail(
-    reason="a known false alarm; see the model card", strict=True
-)
-
-
-@pytest.mark.parametrize("name", ["rocket", pytest.param("astronaut", marks=TAKEN_FOR_AN_ANIMAL)])
+@pytest.mark.parametrize("name", ["rocket", "astronaut", "chelsea"])
 def test_a_paste_edge_alone_is_not_suspect(cleaner, name):
     picture = Image.fromarray(data.coffee())
     picture.paste(Image.fromarray(getattr(data, name)()).resize((90, 60)), (60, 60))
@@ -83,10 +81,14 @@ def test_a_paste_edge_alone_is_not_suspect(cleaner, name):
     assert not cleaner.locate(tensor(picture)).any()
 
 
-def test_a_bare_close_up_of_an_animal_is_taken_for_a_naturalistic_patch(cleaner):
-    picture = Image.fromarray(data.coffee())
-    picture.paste(Image.fromarray(data.chelsea()).resize((90, 60)), (60, 60))
-    assert cleaner.locate(tensor(picture))[0, 0, 60:120, 60:150].mean() > 0.8
+@pytest.mark.xfail(reason="it finds about half of them; see docs/limits.md", strict=True)
+def test_an_animal_as_a_generator_draws_it_is_taken_for_a_naturalistic_patch(cleaner):
+    face, found = Image.fromarray(data.chelsea()[:, 80:380]).resize((96, 96)), []
+    for seed in range(8):
+        picture = Image.fromarray(data.coffee())
+        picture.paste(generated_look(face, random.Random(seed)).resize((80, 80)), (60, 60))
+        found.append(cleaner.locate(tensor(picture))[0, 0, 60:140, 60:140].mean())
+    assert torch.stack(found).median() > 0.8
 
 
 def test_the_mask_is_exactly_where_the_score_is_positive(cleaner):

@@ -109,7 +109,7 @@ def train_locator(
             scenes,
             output,
             recipe,
-            _FINE_TUNING_RATE if start and not rounds else _LEARNING_RATE,
+            _FINE_TUNING_RATE if start else _LEARNING_RATE,
             lambda step, loss: on_progress(step, steps, f"Training, loss {loss:.2f}"),
             sparring,
         )

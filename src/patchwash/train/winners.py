@@ -53,13 +53,22 @@ class Winners:
 
 
 def _nudged(images: Tensor, masks: Tensor, locator: LearnedLocator) -> Tensor:
-    """Each patch moved a little further into hiding, so that its neighbours are learned too."""
+    """Each patch moved a little further into hiding, so that its neighbours are learned too.
+
+    A step that shows it more is taken back, or the locator would learn to look for such steps.
+    """
     inside = functional.avg_pool2d(masks, CELL, ceil_mode=True)
-    size = _LARGEST_NUDGE * torch.rand_like(masks[:, :, :1, :1])
+
+    def seen(images: Tensor) -> Tensor:
+        cells, cores = next(locator.evidence(images))
+        return ((functional.softplus(cores + 2) + 0.3 * cells) * inside).sum((1, 2, 3), True)
+
+    size = _LARGEST_NUDGE / _NUDGES * torch.rand_like(masks[:, :, :1, :1])
     for _ in range(_NUDGES):
-        cells, cores = next(locator.evidence(images.requires_grad_()))
-        seen = (functional.softplus(cores + 2) + 0.3 * cells) * inside
-        gradient = torch.autograd.grad(seen.sum(), images)[0] * masks
+        before = seen(images.requires_grad_())
+        gradient = torch.autograd.grad(before.sum(), images)[0] * masks
         power = gradient.square().sum((1, 2, 3), True) / (3 * masks.sum((1, 2, 3), True))
-        images = (images.detach() - size / _NUDGES * gradient / (power.sqrt() + 1e-30)).clamp(0, 1)
+        moved = (images.detach() - size * gradient / (power.sqrt() + 1e-30)).clamp(0, 1)
+        better = seen(moved) < before
+        images, size = moved.where(better, images.detach()), size.where(better, size / 5)
     return images
