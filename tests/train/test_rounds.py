@@ -55,6 +55,12 @@ def test_only_patches_that_are_hidden_and_loud_win(scenes, monkeypatch, logit, a
         assert Greenness()(colours[None])[0, 0] > 2 * attackers.usual_top
 
 
+def test_a_model_of_log_probabilities_is_refused(scenes):
+    model = torch.nn.Sequential(Greenness(), torch.nn.LogSoftmax(1))
+    with pytest.raises(pw.PatchwashError, match="above 0"):
+        Evaders(model, scenes, 1, random.Random(0), CPU)
+
+
 def test_a_sticker_lands_whole_and_inside_its_mask(scenes):
     colours = torch.rand(2, 3, CANVAS, CANVAS)
     stickers = Stickers(colours, torch.tensor([50.0, 40]), torch.zeros(2))

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from patchwash.clean.learned import LearnedLocator
 from patchwash.clean.locator_net import CELL
+from patchwash.errors import PatchwashError
 from patchwash.models.quick.search import search_copy
 from patchwash.threats.harmony import SCHEMES
 from patchwash.threats.look import Look
@@ -84,6 +85,8 @@ class Evaders:
         self.model = search_copy(model.requires_grad_(False), crops[:1])
         honest = self.model(crops)
         self.usual_top, self.classes = honest.amax(1).median(), honest.shape[1]
+        if not self.usual_top > 0:  # loudness is measured against it
+            raise PatchwashError("rounds need a first model whose top logit is usually above 0")
         known = [patch for pool, _ in scenes.pools for patch in pool]
         self.winners = Winners(self.backgrounds, len(known) + 256 * count)
         for first in range(0, len(known), len(crops)):  # nudged, they teach as much as winners do
