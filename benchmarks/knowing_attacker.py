@@ -41,6 +41,7 @@ UNIVERSAL = {
     "guard, slip, disguised": DISGUISED | {"tactic": "slip", "weight": 0.3},
     "guard, slip, disguised, long": DISGUISED | {"tactic": "slip", "weight": 0.5, "steps": 1200},
     "guard, lure, disguised": DISGUISED | {"tactic": "lure", "weight": 1, "steps": 200},
+    "guard, lure, disguised, long": DISGUISED | {"tactic": "lure", "weight": 1, "steps": 800},
     "guard, whole, disguised": DISGUISED | {"tactic": "whole", "weight": 1, "steps": 100},
     "guard, slip, targeted": {"tactic": "slip", "weight": 0.3, "steps": 200, "target": 956},
     "guard, slip, long": {"tactic": "slip", "weight": 0.7, "steps": 1000, "seed": 1},

@@ -70,9 +70,7 @@ def test_an_image_that_is_wrong_already_stays_as_it_is_and_costs_two_queries(att
 
 @over(ALL)
 def test_counts_hold_over_many_passes_behind_a_cleaner(attack, monkeypatch):
-    monkeypatch.setattr(
-        "patchwash.images.PIXELS_PER_THREAD", 160 // torch.get_num_threads()
-    )
+    monkeypatch.setattr("patchwash.images.PIXELS_PER_THREAD", 160 // torch.get_num_threads())
 
     class Counting(nn.Sequential):
         seen = 0  # a deep copy would count for itself

@@ -55,10 +55,12 @@ def test_only_patches_that_are_hidden_and_loud_win(scenes, monkeypatch, logit, a
         assert Greenness()(colours[None])[0, 0] > 2 * attackers.usual_top
 
 
-def test_a_model_of_log_probabilities_is_refused(scenes):
-    model = torch.nn.Sequential(Greenness(), torch.nn.LogSoftmax(1))
-    with pytest.raises(pw.PatchwashError, match="above 0"):
-        Evaders(model, scenes, 1, random.Random(0), CPU)
+def test_loudness_does_not_depend_on_a_shift_of_the_logits(scenes):
+    tops = []
+    for model in (Greenness(), torch.nn.Sequential(Greenness(), torch.nn.LogSoftmax(1))):
+        torch.manual_seed(0)
+        tops.append(float(Evaders(model, scenes, 1, random.Random(0), CPU).usual_top))
+    assert tops[0] > 0 and tops[1] == pytest.approx(tops[0])
 
 
 def test_a_sticker_lands_whole_and_inside_its_mask(scenes):

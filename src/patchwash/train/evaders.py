@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from patchwash.clean.learned import LearnedLocator
 from patchwash.clean.locator_net import CELL
-from patchwash.errors import PatchwashError
 from patchwash.models.quick.search import search_copy
 from patchwash.threats.harmony import SCHEMES
 from patchwash.threats.look import Look
@@ -83,16 +82,14 @@ class Evaders:
         self.starts = _starting_pictures(scenes, 8 * count, rng).to(device)
         crops = self.backgrounds.take(_VIEWS * count, _SIDE, rng)
         self.model = search_copy(model.requires_grad_(False), crops[:1])
-        honest = self.model(crops)
+        honest = self._logits(crops)
         self.usual_top, self.classes = honest.amax(1).median(), honest.shape[1]
-        if not self.usual_top > 0:  # loudness is measured against it
-            raise PatchwashError("rounds need a first model whose top logit is usually above 0")
         known = [patch for pool, _ in scenes.pools for patch in pool]
         self.winners = Winners(self.backgrounds, len(known) + 256 * count)
         for first in range(0, len(known), len(crops)):  # nudged, they teach as much as winners do
             stickers = Stickers.of(known[first : first + len(crops)], device)
             shown = stickers.pasted_on(crops[: len(stickers.sides)], False)[0]
-            lift = (self.model(shown) - honest[: len(shown)]).amax(1)
+            lift = (self._logits(shown) - honest[: len(shown)]).amax(1)
             self.winners.add(stickers.only(lift > _HARMFUL * self.usual_top))
         self.patches = self._newcomers(count)
         self.revealed = torch.zeros_like(self.patches.winning)
@@ -104,7 +101,7 @@ class Evaders:
         own.colours.requires_grad_()
         crops = self.backgrounds.take(_VIEWS * count, _SIDE, rng)
         images, masks = own.stickers.pasted_on(crops, rng.random() < 0.1)
-        logits = self.model(images).view(_VIEWS, count, -1).mean(0) / self.usual_top
+        logits = self._logits(images).view(_VIEWS, count, -1).mean(0) / self.usual_top
         own.logits.lerp_(logits.detach(), _MEMORY)
         aimed = functional.one_hot(own.target.clamp_min(0), self.classes)
         aim = aimed.where(own.target[:, None] >= 0, (10 * own.logits).softmax(1))
@@ -135,6 +132,11 @@ class Evaders:
         for field in fields(own):
             getattr(own, field.name)[retired] = getattr(newcomers, field.name)[retired]
         self.revealed = due & ~retired
+
+    def _logits(self, images: Tensor) -> Tensor:
+        """Centred, since loudness is a ratio of them."""
+        logits = self.model(images)
+        return logits - logits.mean(1, True)
 
     def _move(self, gradient: Tensor) -> None:
         own = self.patches
